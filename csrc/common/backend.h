@@ -1,0 +1,47 @@
+// The boundary between the operators and a kernel library. Kernels see no tensors, and report a
+// failure by throwing a std::exception.
+#pragma once
+
+#include <cstddef>
+
+#include "common/batch_norm.h"
+#include "common/lrn.h"
+
+#define DN_EXPORT extern "C" __attribute__((visibility("default")))
+
+namespace dnnl_norm {
+
+// What the operators lend to the kernels for the length of one call.
+class Context {
+ public:
+  using Task = void (*)(const void* closure, int index);
+
+  int device = 0;   // The CUDA device's index. It is already the current device.
+  int threads = 1;  // How many CPU tasks can run at once.
+
+  // Uninitialized memory on the tensors' device, aligned to 64 bytes.
+  virtual void* allocate_bytes(size_t bytes) = 0;
+
+  // Runs task(closure, 0), ..., task(closure, count - 1) on torch's CPU threads, and waits.
+  virtual void run_tasks(int count, Task task, const void* closure) = 0;
+
+  template <class T>
+  T* allocate(int64_t count) {
+    return static_cast<T*>(allocate_bytes(static_cast<size_t>(count) * sizeof(T)));
+  }
+
+ protected:
+  ~Context() = default;
+};
+
+struct Backend {
+  void (*batch_norm_forward)(Context&, const BatchNormForward&);
+  void (*batch_norm_backward)(Context&, const BatchNormBackward&);
+  void (*lrn_forward)(Context&, const Lrn&);
+  void (*lrn_backward)(Context&, const Lrn&);
+};
+
+}  // namespace dnnl_norm
+
+// The one symbol that each kernel library exports.
+DN_EXPORT const dnnl_norm::Backend* dnnl_norm_backend();

@@ -1,0 +1,121 @@
+// BatchNorm's kernel arguments and per-channel arithmetic, for host and device.
+#pragma once
+
+#include <cmath>
+
+#include "common/activation.h"
+#include "common/dtype.h"
+
+namespace dnnl_norm {
+
+// A dense tensor in memory order. It is never empty. `inner == 1` is channels-last.
+struct Shape {
+  int64_t outer, channels, inner;
+
+  DN_INLINE int64_t per_channel() const { return outer * inner; }
+  DN_INLINE int64_t numel() const { return outer * channels * inner; }
+};
+
+// One value per channel, in any floating-point type. It is absent if `data` is null.
+struct ChannelVector {
+  void* data = nullptr;
+  int64_t stride = 1;
+  DType dtype = DType::kFloat32;
+};
+
+// The workspace holds a bit per element, in an order that is the backend's own, then at least
+// this many spare bytes. Forward leaves no byte of it undefined.
+inline constexpr int64_t kWorkspacePadding = 8;
+
+DN_INLINE constexpr int64_t workspace_bytes(int64_t numel) {
+  return ceil_div(numel, 8) + kWorkspacePadding;
+}
+
+// What forward and backward share. All full-size tensors have one dtype and one layout, and may
+// start at any multiple of their element size.
+struct BatchNormProblem {
+  Shape shape;
+  DType dtype;
+  Activation activation;
+  double slope, eps;
+  const void* input;
+  const void* residual;          // May be null.
+  ChannelVector weight, bias;    // If absent: 1 and 0.
+  ChannelVector mean, variance;  // The variance is biased.
+};
+
+// Runs the stats phase if `mean` and `variance` are absent, then the apply phase if there is an
+// `output`. Given the values that the stats phase saved, apply alone yields the same bits.
+// int8 comes only with given statistics, no workspace, and no activation or a (leaky) ReLU.
+struct BatchNormForward : BatchNormProblem {
+  void* output;        // May be null, and may be `input` or `residual`.
+  uint8_t* workspace;  // May be null. Only with a gated activation.
+  double* stats;       // May be null. Receives the means, then the variances, computed or given.
+  ChannelVector running_mean, running_variance;  // If present, the stats phase updates them.
+  double momentum;
+};
+
+// With g the gradient at the activation's argument and xhat the normalized input, the gradient
+// sums phase finds sum(g) = grad_bias and sum(g * xhat) = grad_weight for each channel, and the
+// gradient input phase writes grad_input and grad_residual = g. Each output may be absent.
+// `input` may be null when frozen, with no grad_weight and no smooth activation.
+struct BatchNormBackward : BatchNormProblem {
+  const void* grad_output;
+  const uint8_t* workspace;  // With a gated activation.
+  bool frozen;               // The statistics are constants.
+  const double* grad_means;  // May be null. Means of g, then of g * xhat, to use for grad_input.
+  void* grad_input;          // May be `grad_output`.
+  void* grad_residual;
+  ChannelVector grad_weight, grad_bias;
+
+  DN_INLINE bool needs_sums() const {
+    return grad_weight.data || grad_bias.data || (grad_input && !frozen && !grad_means);
+  }
+};
+
+DN_INLINE double inverse_std(double variance, double eps) { return 1 / sqrt(variance + eps); }
+
+DN_INLINE double unbiased(double variance, int64_t count) {
+  return variance * (static_cast<double>(count) / static_cast<double>(count - 1));
+}
+
+DN_INLINE double moving_average(double running, double batch, double momentum) {
+  return (1 - momentum) * running + momentum * batch;
+}
+
+// z = (x - center) * scale + shift. `center` is the mean rounded to A, and `shift` makes up for
+// that rounding, so a large mean costs no accuracy.
+template <class A>
+struct Affine {
+  A center, scale, shift;
+};
+
+template <class A>
+DN_INLINE Affine<A> make_affine(double mean, double invstd, double weight, double bias) {
+  const A center = static_cast<A>(mean);
+  const double scale = weight * invstd;
+  const double remainder = mean - center == mean - center ? mean - center : 0;  // An infinite mean.
+  return {center, static_cast<A>(scale), static_cast<A>(bias - remainder * scale)};
+}
+
+// sum(g * xhat), from sum(g) and sum(g * (x - center)).
+template <class A>
+DN_INLINE double normalized_sum(double sum, double centered_sum, double mean, double invstd) {
+  return (centered_sum - (mean - static_cast<A>(mean)) * sum) * invstd;
+}
+
+// grad_input = g * scale + (x - center) * tilt + offset.
+template <class A>
+struct Correction {
+  A tilt, offset;
+};
+
+template <class A>
+DN_INLINE Correction<A> make_correction(double mean, double invstd, double weight, double mean_g,
+                                        double mean_g_xhat) {
+  const double scale = weight * invstd, tilt = -scale * invstd * mean_g_xhat;
+  const double offset = -scale * mean_g - tilt * (mean - static_cast<A>(mean));
+  return {static_cast<A>(tilt), static_cast<A>(offset)};
+}
+
+}  // namespace dnnl_norm

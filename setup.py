@@ -1,0 +1,152 @@
+"""Builds the operator library, a CPU kernel library per instruction set, and the CUDA kernels."""
+
+import os
+import platform
+import re
+import shutil
+import site
+import subprocess
+import sys
+import sysconfig
+from importlib.util import find_spec
+from pathlib import Path
+
+from setuptools import Extension, setup
+
+ROOT = Path(__file__).resolve().parent
+LIBRARIES = "torch_dnnl_norm._lib"
+FLAGS = ["-O2", "-g0", "-fvisibility=hidden", "-fvisibility-inlines-hidden"]
+# Contraction is off so that an element gets the same bits on every path through a kernel.
+KERNEL_FLAGS = ["-ftree-vectorize", "-ffp-contract=off", "-fno-math-errno", "-fno-trapping-math"]
+AVX2 = ["-mavx2", "-mfma", "-mf16c"]
+X86_FLAGS = {"avx2": AVX2, "avx512": [*AVX2, "-mavx512f", "-mavx512bw", "-mavx512vl", "-mavx512dq"]}
+NO_TORCH = """
+torch_dnnl_norm is compiled against the torch that will run it, and found none.
+Install torch 2.11 or later first. With uv, also turn build isolation off:
+    uv pip install torch setuptools ninja && uv pip install --no-build-isolation .
+"""
+
+
+def find_torch() -> bool:
+    """Looks through pip's build isolation, into the environment being installed to."""
+    if find_spec("torch") is None:
+        paths = [sysconfig.get_path("platlib"), site.getusersitepackages()]
+        for path in [*paths, *site.getsitepackages([sys.base_prefix])]:
+            if Path(path, "torch").is_dir():
+                sys.path += [*paths[:1], path]
+                break
+    return find_spec("torch") is not None
+
+
+def sources(*patterns: str) -> list[str]:
+    return sorted(str(path.relative_to(ROOT)) for p in patterns for path in ROOT.glob(p))
+
+
+def library(name: str, *patterns: str) -> dict:
+    return {
+        "name": f"{LIBRARIES}.{name}",
+        "sources": sources(*patterns),
+        "depends": sources("csrc/**/*.h", "csrc/**/*.cuh"),
+        "include_dirs": [str(ROOT / "csrc")],
+        "py_limited_api": True,
+    }
+
+
+def find_cuda_toolkit(torch_cuda: str | None) -> Path | None:
+    """The toolkit to build the CUDA kernels with, or None to leave them out."""
+    choice = os.environ.get("DNNL_NORM_CUDA", "")
+    if choice not in ("", "0", "1"):
+        sys.exit(f"DNNL_NORM_CUDA must be 0 or 1, got {choice!r}")
+    if choice == "0":
+        return None
+    home = os.environ.get("CUDA_HOME") or os.environ.get("CUDA_PATH")
+    nvcc = shutil.which(f"{home}/bin/nvcc" if home else "nvcc")
+    nvcc = nvcc or (None if home else shutil.which("/usr/local/cuda/bin/nvcc"))
+    if torch_cuda is None:
+        problem = "this torch was built without CUDA"
+    elif nvcc is None:
+        problem = "nvcc was not found"
+    else:
+        # nvcc may be a wrapper script, so its own path says nothing about the toolkit's.
+        command = [nvcc, "--dryrun", "-E", "-x", "cu", os.devnull]
+        plan = subprocess.run(command, capture_output=True, text=True).stderr
+        here = re.search(r"_HERE_=(.*)", plan)
+        major = re.search(r"__CUDACC_VER_MAJOR__=(\d+)", plan)
+        if here and major and major[1] == torch_cuda.split(".")[0]:
+            return Path(home) if home else Path(here[1]).parent
+        problem = f"{nvcc} does not match torch's CUDA {torch_cuda}"
+    if choice == "1":
+        sys.exit(f"DNNL_NORM_CUDA=1, but {problem}")
+    print(f"torch_dnnl_norm: building for the CPU only, since {problem}")
+    return None
+
+
+def extension_options() -> dict:
+    import torch
+
+    if torch.__version__ < (2, 11):
+        sys.exit(f"torch_dnnl_norm needs torch 2.11 or later, found {torch.__version__}")
+    toolkit = find_cuda_toolkit(torch.version.cuda) if sources("csrc/cuda/*.cu") else None
+    if toolkit:
+        os.environ["CUDA_HOME"] = str(toolkit)  # Read when cpp_extension is imported.
+        if not os.environ.get("TORCH_CUDA_ARCH_LIST") and not torch.cuda.is_available():
+            os.environ["TORCH_CUDA_ARCH_LIST"] = "8.0;9.0+PTX"
+    from torch.utils.cpp_extension import BuildExtension, CppExtension, CUDAExtension
+
+    # Without OpenMP, at::parallel_for is silently serial.
+    openmp = ["-fopenmp"] if sys.platform == "linux" else ["-Xpreprocessor", "-fopenmp"]
+    extensions = [
+        CppExtension(
+            **library("ops", "csrc/ops/*.cpp", "csrc/autograd/*.cpp"),
+            extra_compile_args=[*FLAGS, *openmp],
+        )
+    ]
+    # Separate libraries, so that the linker cannot hand the baseline an AVX copy of a function.
+    isa_flags = {"default": [], **(X86_FLAGS if platform.machine() == "x86_64" else {})}
+    extensions += [
+        Extension(
+            **library(f"cpu_{isa}", "csrc/cpu/*.cpp"),
+            extra_compile_args=[*FLAGS, *KERNEL_FLAGS, *flags],
+            language="c++",
+        )
+        for isa, flags in isa_flags.items()
+    ]
+    if toolkit:
+        extensions.append(
+            CUDAExtension(
+                **library("cuda", "csrc/cuda/*.cu", "csrc/cuda/*.cpp"),
+                extra_compile_args={"cxx": FLAGS, "nvcc": ["-O3", "-Xcompiler=-fvisibility=hidden"]},
+            )
+        )
+
+    class Build(BuildExtension):
+        def build_extension(self, extension: Extension) -> None:
+            # The CPU libraries share their sources, so each needs its own folder of objects.
+            shared = self.build_temp
+            self.build_temp = os.path.join(shared, torch.__version__, extension.name)
+            self.force = True  # ninja knows what is stale; setuptools misses a change of torch.
+            try:
+                super().build_extension(extension)
+            finally:
+                self.build_temp = shared
+
+        def run(self) -> None:
+            in_place = self.inplace
+            shutil.rmtree(Path(self.build_lib, *LIBRARIES.split(".")), ignore_errors=True)
+            folder = Path(self.get_ext_fullpath(extensions[0].name)).parent
+            folder.mkdir(parents=True, exist_ok=True)
+            super().run()
+            if in_place and not toolkit:
+                for stale in folder.glob("cuda.*"):
+                    stale.unlink()
+            (folder / "torch_version.txt").write_text(torch.__version__)
+
+    return {"ext_modules": extensions, "cmdclass": {"build_ext": Build}}
+
+
+if find_torch():
+    setup(**extension_options())
+elif {"sdist", "egg_info"} & set(sys.argv):  # Packing the sources compiles nothing.
+    setup()
+else:
+    sys.exit(NO_TORCH)

@@ -1,0 +1,18 @@
+"""Fast, fused BatchNorm and LRN for PyTorch, with oneDNN's semantics."""
+
+from . import functional
+from ._enums import Algorithm, Flags, PropKind
+from ._library import info
+from ._modules import BatchNorm1d, BatchNorm2d, BatchNorm3d, LocalResponseNorm
+
+__all__ = [
+    "Algorithm",
+    "BatchNorm1d",
+    "BatchNorm2d",
+    "BatchNorm3d",
+    "Flags",
+    "LocalResponseNorm",
+    "PropKind",
+    "functional",
+    "info",
+]

@@ -1,0 +1,4 @@
+from . import info
+
+if __name__ == "__main__":
+    print(info())

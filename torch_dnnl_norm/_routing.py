@@ -1,0 +1,53 @@
+"""Decides whether a call runs on our kernels or on the reference."""
+
+import warnings
+from typing import Any
+
+import torch
+from torch.autograd import forward_ad
+
+from ._library import HAS_CUDA, REBUILD_COMMAND
+
+_PLAIN = (torch.Tensor, torch.nn.Parameter, type(None))
+_warned_about_cuda = False
+
+
+@torch.compiler.assume_constant_result
+def _warn_about_cuda() -> None:
+    global _warned_about_cuda
+    if not _warned_about_cuda:
+        _warned_about_cuda = True
+        warnings.warn(
+            "torch_dnnl_norm was built without CUDA kernels, so CUDA tensors run on stock PyTorch. "
+            f"To get them, put an nvcc that matches torch on the PATH and run:\n"
+            f"    DNNL_NORM_CUDA=1 {REBUILD_COMMAND}",
+            stacklevel=4,
+        )
+
+
+@torch.compiler.assume_constant_result
+def _is_exporting() -> bool:
+    # Asked outside Dynamo's trace, in which some releases of torch always answer yes.
+    return torch.compiler.is_exporting()
+
+
+def uses_kernels(input: Any, *others: Any) -> bool:
+    """False for subclasses, proxies, other devices, transforms, forward-mode AD and exporters."""
+    if input is None or type(input) not in _PLAIN:
+        return False
+    for other in others:
+        if type(other) not in _PLAIN:
+            return False
+    if not input.is_cpu:
+        if not input.is_cuda:
+            return False
+        if not HAS_CUDA:
+            _warn_about_cuda()
+            return False
+    return not (
+        input.layout is not torch.strided
+        or forward_ad._current_level >= 0
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._get_tracing_state()
+        or _is_exporting()
+    )
