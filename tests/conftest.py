@@ -28,3 +28,11 @@ def backend(request):
 def device(request):
     """Each real device, for tests of what lies above the kernels."""
     return request.param
+
+
+@pytest.fixture
+def threads():
+    """Sets torch's thread count for the length of a test."""
+    before = torch.get_num_threads()
+    yield torch.set_num_threads
+    torch.set_num_threads(before)

@@ -1,6 +1,7 @@
 // The differentiable batch_norm operator.
 #include "ops/batch_norm.h"
 
+#include <ATen/TensorOperators.h>
 #include <ATen/ops/ones_like.h>
 #include <ATen/ops/where.h>
 #include <torch/csrc/autograd/custom_function.h>

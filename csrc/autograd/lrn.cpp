@@ -1,6 +1,7 @@
 // The differentiable lrn operator.
 #include "ops/lrn.h"
 
+#include <ATen/TensorOperators.h>
 #include <ATen/ops/constant_pad_nd.h>
 #include <torch/csrc/autograd/custom_function.h>
 #include <torch/library.h>

@@ -1,0 +1,7 @@
+#include "cpu/kernels.h"
+
+const dnnl_norm::Backend* dnnl_norm_backend() {
+  using namespace dnnl_norm::cpu;
+  static constexpr dnnl_norm::Backend kBackend{batch_norm_forward, batch_norm_backward, lrn, lrn};
+  return &kBackend;
+}

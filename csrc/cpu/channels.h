@@ -1,0 +1,66 @@
+// Per-channel values: reading and writing the caller's, and laying ours out for the vector loops.
+#pragma once
+
+#include "cpu/partition.h"
+
+namespace dnnl_norm::cpu {
+
+// Values for up to kChannelBlock channels.
+template <class A>
+using Block = A[kChannelBlock];
+
+template <class Visit>
+void for_each_block(Range channels, Visit visit) {
+  for (int64_t first = channels.begin; first < channels.end; first += kChannelBlock) {
+    visit(Range{first, std::min(channels.end, first + kChannelBlock)});
+  }
+}
+
+void load_channels(const ChannelVector& from, Range channels, double* to, double if_absent = 0);
+// Does nothing if `to` is absent.
+void store_channels(const ChannelVector& to, Range channels, const double* from);
+
+// Rows of coefficients. A planar table has an entry per channel. Any other has one per column, and
+// wraps round by a vector, so that a load may start at any column.
+template <class A>
+class Table {
+ public:
+  Table() = default;
+  Table(Context& context, const Partition& partition, int rows)
+      : partition_(&partition),
+        repeat_(partition.planar ? 1 : partition.shape.inner),
+        pitch_(round_up(partition.shape.channels * repeat_ * partition.fold, kMaxLanes) + kMaxLanes),
+        data_(context.allocate<A>(rows * pitch_)) {}
+
+  const A* row(int index) const { return data_ + index * pitch_; }
+  A get(int index, int64_t channel) const { return row(index)[channel * repeat_]; }
+
+  // The block that starts at channel 0 also fills the wrapped part.
+  void set(int index, Range channels, const A* values) const;
+
+ private:
+  const Partition* partition_ = nullptr;
+  int64_t repeat_ = 0, pitch_ = 0;
+  A* data_ = nullptr;
+};
+
+// Two sums per channel and chunk.
+class PartialSums {
+ public:
+  PartialSums() = default;
+  PartialSums(Context& context, const Partition& partition)
+      : channels_(partition.shape.channels),
+        chunks_(partition.chunks),
+        data_(context.allocate<double>(2 * channels_ * chunks_)) {}
+
+  double* first(int64_t chunk) const { return data_ + 2 * channels_ * chunk; }
+  double* second(int64_t chunk) const { return first(chunk) + channels_; }
+
+  void add_chunks(Range channels, double* __restrict firsts, double* __restrict seconds) const;
+
+ private:
+  int64_t channels_ = 0, chunks_ = 0;
+  double* data_ = nullptr;
+};
+
+}  // namespace dnnl_norm::cpu

@@ -1,0 +1,135 @@
+#include "cpu/lrn_tiling.h"
+
+namespace dnnl_norm::cpu {
+namespace {
+
+constexpr int64_t kLine = 16;  // Floats in a cache line.
+constexpr int64_t kLargestVolume = int64_t{1} << 44;
+
+// The largest size up to `most` that cuts `extent` into pieces of about one size.
+int64_t even_size(int64_t extent, int64_t most) {
+  return ceil_div(extent, ceil_div(extent, std::max<int64_t>(most, 1)));
+}
+
+}  // namespace
+
+LrnTiling::LrnTiling(const Lrn& args, int threads)
+    : rank_(args.axes + 2), backward_(args.grad_output) {
+  int64_t numel = 1;
+  for (int a = rank_ - 1; a >= 0; --a) {
+    Axis& axis = axes_[a];
+    const bool windowed = a > 0 && a < rank_ - 1;
+    axis.tile = axis.extent = windowed ? args.extents[a - 1] : a == 0 ? args.outer : args.inner;
+    axis.stride = numel;
+    numel *= axis.extent;
+    if (windowed) {
+      axis.before = std::min(args.before, axis.extent - 1);
+      axis.after = std::min(args.after, axis.extent - 1);
+    }
+  }
+  tasks_ = task_count(threads, 4 * numel);
+  choose_tile(numel, args.in_place());
+  if (volume() >= kLargestVolume) throw std::length_error("LRN's window has too many axes");
+
+  int64_t pitch = 1;
+  for (int a = rank_ - 1; a >= 0; --a) {
+    Axis& axis = axes_[a];
+    axis.pitch = pitch;
+    margin_ += std::max(axis.before, axis.after) * pitch;
+    pitch *= padded(axis);
+    // Rows start on a cache line, unless they are too short to be worth the gap.
+    if (a == last_window_axis() && pitch > 2 * kLine) pitch = round_up(pitch, kLine);
+    tiles_ *= ceil_div(axis.extent, axis.tile);
+  }
+  margin_ = round_up(margin_, kLine);
+  buffer_size_ = round_up(pitch, kLine) + 2 * margin_ + 2 * kLine;
+  tasks_ = static_cast<int>(std::min<int64_t>(tasks_, tiles_));
+}
+
+// An axis that is not cut needs only a gap of zeros, which it shares with its next row.
+int64_t LrnTiling::padded(const Axis& axis) const {
+  return axis.tile + (axis.tile < axis.extent ? halo(axis) : std::max(axis.before, axis.after));
+}
+
+int64_t LrnTiling::volume() const {
+  double product = 1;
+  for (int a = 0; a < rank_; ++a) product *= static_cast<double>(padded(axes_[a]));
+  return static_cast<int64_t>(std::min<double>(product, kLargestVolume));
+}
+
+void LrnTiling::choose_tile(int64_t numel, bool in_place) {
+  const int64_t kFirstLevel = KNOB("L1", 2048), kSecondLevel = KNOB("L2", 24576);  // Elements that suit those caches.
+  const int64_t kRun = KNOB("LRUN", 512);  // Contiguous elements that memory serves at full speed.
+  const int64_t budget = std::clamp(numel / (4 * tasks_), kFirstLevel, kSecondLevel);
+  axes_[0].tile = 1;
+
+  Axis& inner = axes_[rank_ - 1];
+  const auto fit_inner = [&](int64_t most, int64_t least) {
+    const int64_t fits = std::max(least, most / (volume() / inner.tile));
+    inner.tile = std::min(inner.extent, round_up(even_size(inner.extent, fits), kLine));
+  };
+  fit_inner(budget, kRun);
+  // Cutting a window's axis repeats work in the halos. In place, another tile overwrites them.
+  for (int a = 1; !in_place && a <= last_window_axis(); ++a) {
+    Axis& axis = axes_[a];
+    if (volume() <= (a == 1 ? budget : 8 * budget)) break;
+    const int64_t fits = budget / (volume() / padded(axis)) - halo(axis);
+    axis.tile = even_size(axis.extent, std::max(fits, 4 * halo(axis)));
+  }
+  if (volume() > 8 * budget) fit_inner(8 * budget, kLine);
+  axes_[0].tile = even_size(axes_[0].extent, kFirstLevel / volume());
+}
+
+void LrnTiling::locate(int64_t tile, Box& box) const {
+  box.base = margin_;
+  for (int a = rank_ - 1; a >= 0; --a) {
+    const Axis& axis = axes_[a];
+    int64_t first = 0;
+    if (axis.tile < axis.extent) {
+      const int64_t count = ceil_div(axis.extent, axis.tile);
+      first = tile % count * axis.tile;
+      tile /= count;
+      box.base += (axis.before + (backward_ ? axis.after : 0) - first) * axis.pitch;
+    }
+    box.range[a] = {first, std::min(axis.extent, first + axis.tile)};
+  }
+}
+
+void LrnTiling::widen(const Box& box, bool mirrored, Box& wider) const {
+  wider.base = box.base;
+  for (int a = 0; a < rank_; ++a) {
+    const Axis& axis = axes_[a];
+    const int64_t low = mirrored ? axis.after : axis.before, high = axis.before + axis.after - low;
+    wider.range[a] = {std::max<int64_t>(0, box.range[a].begin - low),
+                      std::min(axis.extent, box.range[a].end + high)};
+  }
+}
+
+bool LrnTiling::same_borders(const Box& a, const Box& b) const {
+  for (int index = 1; index <= last_window_axis(); ++index) {
+    const Range &first = a.range[index], &second = b.range[index];
+    const auto inside = [&](const Range& range) {
+      const Axis& axis = axes_[index];
+      return range.begin >= halo(axis) && range.begin + axis.tile + halo(axis) <= axis.extent;
+    };
+    if (first.begin != second.begin && !(inside(first) && inside(second))) return false;
+  }
+  return true;
+}
+
+int64_t LrnTiling::tensor_offset(const Box& box) const {
+  int64_t offset = 0;
+  for (int a = 0; a < rank_; ++a) offset += box.range[a].begin * axes_[a].stride;
+  return offset;
+}
+
+Range LrnTiling::buffer_span(const Box& box) const {
+  Range span{box.base, box.base + 1};
+  for (int a = 0; a < rank_; ++a) {
+    span.begin += box.range[a].begin * axes_[a].pitch;
+    span.end += (box.range[a].end - 1) * axes_[a].pitch;
+  }
+  return span;
+}
+
+}  // namespace dnnl_norm::cpu

@@ -1,0 +1,78 @@
+// How an LRN problem is cut into tiles that fit in cache.
+//
+// A tile's squares go into a buffer with zeros where the window leaves the tensor. A window sum is
+// then a few loads at fixed distances, with no test for borders.
+#pragma once
+
+#include "cpu/machine.h"
+
+namespace dnnl_norm::cpu {
+
+class LrnTiling {
+ public:
+  // Axis 0 is `outer`, the last is `inner`, and the window lies on those between.
+  static constexpr int kMaxAxes = kMaxWindowAxes + 2;
+
+  struct Axis {
+    int64_t extent, stride;         // In the tensor.
+    int64_t before = 0, after = 0;  // The window's reach.
+    int64_t tile, pitch;            // A tile's extent, and the stride in a buffer.
+  };
+
+  // A box in the tensor. `base` is where the tensor's first element would lie in a buffer.
+  struct Box {
+    Range range[kMaxAxes];
+    int64_t base;
+  };
+
+  LrnTiling(const Lrn& args, int threads);
+
+  int tasks() const { return tasks_; }
+  int64_t tiles() const { return tiles_; }
+  int64_t buffer_size() const { return buffer_size_; }
+  int last_window_axis() const { return rank_ - 2; }
+  const Axis& axis(int index) const { return axes_[index]; }
+
+  void locate(int64_t tile, Box& box) const;
+  // Widens the box by the window, or the mirrored one, as far as the tensor goes.
+  void widen(const Box& box, bool mirrored, Box& wider) const;
+  // Whether the two leave the same zeros in a buffer.
+  bool same_borders(const Box& a, const Box& b) const;
+  int64_t tensor_offset(const Box& box) const;
+  // From the box's first element in a buffer to just past its last.
+  Range buffer_span(const Box& box) const;
+
+  // Calls visit(offset in the tensor, offset in a buffer, length) for each contiguous run.
+  template <class Visit>
+  DN_INLINE void for_each_run(const Box& box, Visit visit) const {
+    const Axis& inner = axes_[rank_ - 1];
+    const int run_axis = inner.tile == inner.extent ? rank_ - 2 : rank_ - 1;
+    const int64_t length = box.range[run_axis].size() * axes_[run_axis].stride;
+    int64_t at = tensor_offset(box), slot = buffer_span(box).begin, done[kMaxAxes];
+    std::fill_n(done, run_axis, 0);
+    for (int a = 0; a >= 0;) {
+      visit(at, slot, length);
+      for (a = run_axis - 1; a >= 0; --a) {
+        at += axes_[a].stride;
+        slot += axes_[a].pitch;
+        if (++done[a] < box.range[a].size()) break;
+        at -= done[a] * axes_[a].stride;
+        slot -= done[a] * axes_[a].pitch;
+        done[a] = 0;
+      }
+    }
+  }
+
+ private:
+  int64_t halo(const Axis& axis) const { return (axis.before + axis.after) * (backward_ ? 2 : 1); }
+  int64_t padded(const Axis& axis) const;
+  int64_t volume() const;
+  void choose_tile(int64_t numel, bool in_place);
+
+  int rank_, tasks_;
+  bool backward_;
+  Axis axes_[kMaxAxes];
+  int64_t tiles_ = 1, margin_ = 0, buffer_size_;
+};
+
+}  // namespace dnnl_norm::cpu

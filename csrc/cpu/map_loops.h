@@ -1,0 +1,100 @@
+// The loops that visit a run of elements with their channels' coefficients.
+//
+// They step through memory in aligned vectors whatever the shape, so stores can stream and
+// workspace bits fill whole bytes. Only the two ends of a run are partial.
+//
+// `Map` has S, kRows and prefetch(index) as the Terms of sum_loops.h do, and an
+// operator()(index, coefficients, count) that writes a vector's results.
+#pragma once
+
+#include "cpu/sum_loops.h"
+
+namespace dnnl_norm::cpu {
+
+// The coefficients of a vector whose first `count` lanes are in `channel`, and the rest in `next`.
+template <class Map, class A>
+DN_INLINE auto straddling(const Table<A>& table, int64_t channel, int64_t next, int count) {
+  using S = typename Map::S;
+  const auto lanes = S::first_lanes(count);
+  return Coefficients<S, Map::kRows>([&](int row) DN_LAMBDA {
+    return S::select(lanes, S::broadcast(table.row(row)[channel]),
+                     S::broadcast(table.row(row)[next]));
+  });
+}
+
+template <class Map, class A>
+DN_INLINE auto from_column(const Table<A>& table, int64_t column) {
+  using S = typename Map::S;
+  return Coefficients<S, Map::kRows>([&](int row)
+                                         DN_LAMBDA { return S::load(table.row(row) + column); });
+}
+
+// Fewer than kMaxLanes elements, at any position.
+template <class Map, class A>
+__attribute__((noinline)) void map_edge(const Map& map, const Partition& partition,
+                                        const Table<A>& table, Range run) {
+  const Shape& shape = partition.shape;
+  while (run.begin < run.end) {
+    int count = static_cast<int>(std::min<int64_t>(run.size(), Map::S::kLanes - 1));
+    const int64_t column = run.begin % partition.period, channel = column / shape.inner;
+    if (partition.planar) count = std::min<int64_t>(count, (channel + 1) * shape.inner - column);
+    const auto k = partition.planar ? straddling<Map>(table, channel, channel, 0)
+                                    : from_column<Map>(table, column);
+    map(run.begin, k.row, count);
+    run.begin += count;
+  }
+}
+
+template <class Map, class A>
+void map_planes(const Map map, const Partition& partition, const Table<A> table, const Range run,
+                int64_t ahead) {
+  using S = typename Map::S;
+  const int64_t inner = partition.shape.inner, channels = partition.shape.channels;
+  int64_t i = run.begin, plane_end = (i / inner + 1) * inner, channel = i / inner % channels;
+  while (i < run.end) {
+    const Coefficients<S, Map::kRows> k(
+        [&](int row) DN_LAMBDA { return S::broadcast(table.row(row)[channel]); });
+    for (const int64_t last = std::min(run.end, plane_end) - S::kLanes; i <= last; i += S::kLanes) {
+      map.prefetch(i + ahead);
+      map(i, k.row, Full{});
+    }
+    const int64_t next = channel + 1 == channels ? 0 : channel + 1;
+    if (i < std::min(run.end, plane_end)) {
+      map.prefetch(i + ahead);
+      map(i, straddling<Map>(table, channel, next, static_cast<int>(plane_end - i)).row, Full{});
+      i += S::kLanes;
+    }
+    channel = next;
+    plane_end += inner;
+  }
+}
+
+template <class Map, class A>
+void map_columns(const Map map, int64_t period, const Table<A> table, const Range run,
+                 int64_t ahead) {
+  constexpr int kLanes = Map::S::kLanes;
+  int64_t column = run.begin % period;
+  for (int64_t i = run.begin; i < run.end; i += kLanes) {
+    map.prefetch(i + ahead);
+    map(i, from_column<Map>(table, column).row, Full{});
+    column += kLanes;
+    if (column >= period) column -= period;
+  }
+}
+
+// Prefetches the inputs `ahead` elements on.
+template <class Map, class A>
+void map_run(const Map& map, const Partition& partition, const Table<A>& table, Range run,
+             int64_t ahead) {
+  const int64_t begin = std::min(run.end, round_up(run.begin, kMaxLanes));
+  const Range body{begin, std::max(begin, run.end / kMaxLanes * kMaxLanes)};
+  if (run.begin < body.begin) map_edge(map, partition, table, {run.begin, body.begin});
+  if (partition.planar) {
+    map_planes(map, partition, table, body, ahead);
+  } else {
+    map_columns(map, partition.period, table, body, ahead);
+  }
+  if (body.end < run.end) map_edge(map, partition, table, {body.end, run.end});
+}
+
+}  // namespace dnnl_norm::cpu

@@ -1,0 +1,106 @@
+// How a BatchNorm problem is cut into tiles, and the tiles dealt to threads.
+//
+// A tile is a group of channels times a chunk of their positions. Chunks depend on the shape alone
+// and are added up in order, so sums have the same bits for any number of threads.
+#pragma once
+
+#include <numeric>
+
+#include "cpu/machine.h"
+
+namespace dnnl_norm::cpu {
+
+// The most lanes in a vector of any instruction set.
+inline constexpr int64_t kMaxLanes = 16;
+// Per-channel arithmetic takes this many channels at a time.
+inline constexpr int64_t kChannelBlock = 64;
+inline constexpr int64_t kMaxTileColumns = 1024;
+
+struct Partition {
+  Shape shape;
+  // Planar: a vector lies within one channel, or two. Otherwise the tensor is a matrix of `rows`
+  // by `period` columns, and each lane has its own channel.
+  bool planar;
+  int64_t fold = 1;  // Narrow rows are joined, so that they fill whole vectors.
+  int64_t period, rows;
+
+  int64_t chunk_rows, chunks;
+  int64_t piece = 0, pieces = 1;  // A long plane is cut into `pieces` of `piece` elements.
+
+  int tasks;
+  int64_t group, groups;
+  int64_t alignment = 1;  // This many channels fill whole vectors.
+  // Each thread takes whole channels, and makes both passes over a group while it is in cache.
+  bool by_channel = false;
+
+  Partition(const Shape& shape, int threads)
+      : shape(shape),
+        planar(shape.inner >= kMaxLanes),
+        period(shape.channels * shape.inner),
+        rows(shape.outer),
+        tasks(task_count(threads, shape.numel() + 32 * shape.channels)) {
+    planar ? cut_planes() : cut_columns();
+    groups = ceil_div(shape.channels, group);
+  }
+
+  int64_t tiles() const { return groups * chunks; }
+
+  Range group_channels(int64_t index) const {
+    return {index * group, std::min(shape.channels, (index + 1) * group)};
+  }
+
+  Range chunk_row_range(int64_t chunk) const {
+    const int64_t first = chunk / pieces * chunk_rows;
+    return {first, std::min(rows, first + chunk_rows)};
+  }
+
+  Range chunk_piece(int64_t chunk) const {
+    const int64_t first = chunk % pieces * piece;
+    return {first, std::min(shape.inner, first + piece)};
+  }
+
+  // A task's work if `by_channel`.
+  Range task_channels(int task) const { return share(shape.channels, tasks, task, alignment); }
+  // Otherwise its work in each pass. Tiles are numbered in memory order, so the two nearly match.
+  Range task_tiles(int task) const { return share(tiles(), tasks, task); }
+  Range task_elements(int task) const { return share(shape.numel(), tasks, task, 512); }
+
+ private:
+  void cut_planes() {
+    // Short enough to sum in float, long enough to hide the sum across lanes.
+    constexpr int64_t kChunk = 4096;
+    const int64_t kRun = KNOB("RUN", 1024);  // Contiguous elements that memory serves at full speed.
+    piece = round_up(ceil_div(shape.inner, ceil_div(shape.inner, kChunk)), kMaxLanes);
+    pieces = ceil_div(shape.inner, piece);
+    chunk_rows = ceil_div(rows, ceil_div(rows, std::max<int64_t>(1, kChunk / piece)));
+    chunks = ceil_div(rows, chunk_rows) * pieces;
+
+    alignment = kMaxLanes / std::gcd(shape.inner, kMaxLanes);
+    if (alignment * shape.inner > kChunk || !divides_well(alignment)) alignment = 1;
+    by_channel = divides_well(alignment);
+    group = by_channel ? round_up(ceil_div(kRun, shape.inner), alignment) : 1;
+  }
+
+  bool divides_well(int64_t unit) const {
+    const int64_t most = ceil_div(ceil_div(shape.channels, unit), tasks) * unit;
+    return tasks == 1 || 8 * most * tasks <= 9 * shape.channels;
+  }
+
+  void cut_columns() {
+    if (period < kChannelBlock) fold = std::min(rows, kMaxLanes / std::gcd(period, kMaxLanes));
+    period *= fold;
+    rows /= fold;  // The last chunk takes what is left over.
+    // Enough rows that a chunk's partial sums cost little beside its data.
+    const int64_t least = std::max<int64_t>(128 / shape.inner, ceil_div(4096, period));
+    chunk_rows = round_up(std::max(ceil_div(rows, 512), least), 8);
+    chunk_rows = round_up(ceil_div(rows, ceil_div(rows, chunk_rows)), 8);
+    chunks = ceil_div(rows, chunk_rows);
+
+    const int64_t widest = kMaxTileColumns / shape.inner / kMaxLanes * kMaxLanes;
+    const int64_t wanted = tasks == 1 ? 1 : ceil_div(8 * int64_t{tasks}, chunks);
+    const int64_t count = std::max(wanted, ceil_div(shape.channels, widest));
+    group = fold > 1 ? shape.channels : round_up(ceil_div(shape.channels, count), kMaxLanes);
+  }
+};
+
+}  // namespace dnnl_norm::cpu

@@ -1,0 +1,27 @@
+// The order in which BatchNorm's phases run. Forward and backward share it.
+#pragma once
+
+#include "cpu/channels.h"
+
+namespace dnnl_norm::cpu {
+
+class Phases {
+ public:
+  // Sets the coefficients that sum() reads, for one block of channels.
+  virtual void prepare(Range channels) const = 0;
+  // Reduces one tile.
+  virtual void sum(Range channels, int64_t chunk) const = 0;
+  // Turns one block's sums into per-channel results, and the coefficients that map() reads.
+  virtual void finish(Range channels) const = 0;
+  // Writes the full-size results for a run of elements.
+  virtual void map(Range elements, int64_t prefetch_ahead) const = 0;
+
+ protected:
+  ~Phases() = default;
+};
+
+// finish() always runs; prepare() and sum() if `sums`; map() if `maps`.
+void run_phases(Context& context, const Partition& partition, const Phases& phases, bool sums,
+                bool maps);
+
+}  // namespace dnnl_norm::cpu

@@ -1,0 +1,157 @@
+// The loops that reduce a tile to two sums per channel: sum(u) and sum(u * v).
+//
+// `Terms` has S, its Simd; kRows, how many table rows it reads; prefetch(index); and
+// operator()(index, coefficients, count), which returns the Pair (u, v) for a vector.
+#pragma once
+
+#include "cpu/channels.h"
+#include "cpu/simd.h"
+
+namespace dnnl_norm::cpu {
+
+template <class S>
+struct Pair {
+  typename S::Value first{}, second{};
+
+  DN_INLINE void add(const Pair& terms) {
+    first += terms.first;
+    second = S::fma(terms.first, terms.second, second);
+  }
+
+  DN_INLINE Pair only(typename S::Mask lanes) const {
+    return {S::select(lanes, first, S::broadcast(0)), S::select(lanes, second, S::broadcast(0))};
+  }
+};
+
+template <class S, int kRows>
+struct Coefficients {
+  typename S::Value row[kRows];
+
+  template <class Load>
+  DN_INLINE explicit Coefficients(Load load) {
+#pragma GCC unroll 8
+    for (int index = 0; index < kRows; ++index) row[index] = load(index);
+  }
+};
+
+template <class Terms, class A>
+void sum_planes(const Terms terms, const Partition& partition, const Table<A> table,
+                const PartialSums& sums, Range channels, int64_t chunk) {
+  using S = typename Terms::S;
+  constexpr int kLanes = S::kLanes;
+  const Range rows = partition.chunk_row_range(chunk), piece = partition.chunk_piece(chunk);
+  const int64_t inner = partition.shape.inner, period = partition.period;
+  const int tail = piece.size() % kLanes;
+  const auto tail_lanes = S::from_bits(~0u << (kLanes - tail));
+  const int64_t ahead = KNOB("PA", 512);
+
+  for (int64_t channel = channels.begin; channel < channels.end; ++channel) {
+    const Coefficients<S, Terms::kRows> k(
+        [&](int row) DN_LAMBDA { return S::broadcast(table.row(row)[channel]); });
+    const auto at = [&](int64_t index) DN_LAMBDA {
+      terms.prefetch(index + ahead);
+      return terms(index, k.row, Full{});
+    };
+    Pair<S> a, b, c, d;
+    for (int64_t row = rows.begin; row < rows.end; ++row) {
+      int64_t i = row * period + channel * inner + piece.begin;
+      const int64_t end = i + piece.size();
+      for (; i + 4 * kLanes <= end; i += 4 * kLanes) {
+        a.add(at(i));
+        b.add(at(i + kLanes));
+        c.add(at(i + 2 * kLanes));
+        d.add(at(i + 3 * kLanes));
+      }
+      for (; i + kLanes <= end; i += kLanes) a.add(at(i));
+      // A plane holds at least a vector, so the last one can overlap what came before.
+      if (tail) b.add(at(end - kLanes).only(tail_lanes));
+    }
+    sums.first(chunk)[channel] = S::total((a.first + b.first) + (c.first + d.first));
+    sums.second(chunk)[channel] = S::total((a.second + b.second) + (c.second + d.second));
+  }
+}
+
+struct ColumnSums {
+  alignas(64) double first[kMaxTileColumns + kMaxLanes], second[kMaxTileColumns];
+};
+
+// Adds a few rows in registers, and then those sums into `sums`.
+template <class Terms, class A>
+void sum_strip(const Terms terms, const Table<A> table, ColumnSums& sums, int64_t start,
+               int64_t period, int rows, Range columns) {
+  using S = typename Terms::S;
+  using D = Simd<double>;
+  const auto add_vector = [&](int64_t j, auto count) DN_LAMBDA {
+    const Coefficients<S, Terms::kRows> k(
+        [&](int row) DN_LAMBDA { return S::load(table.row(row) + columns.begin + j, count); });
+    Pair<S> strip;
+    int64_t i = start + j, next = start + rows * period + j * rows;
+    const bool whole_rows = columns.size() == period;
+    if (!whole_rows) next = i + rows * period;
+    const int64_t step = whole_rows ? S::kLanes : period;
+    for (int row = 0; row < rows; ++row, i += period, next += step) {
+      terms.prefetch(next);
+      if constexpr (std::is_same_v<decltype(count), Full>) {
+        strip.add(terms(i, k.row, count));
+      } else {
+        strip.add(terms(i, k.row, count).only(S::first_lanes(count)));
+      }
+    }
+    const auto flush = [&](double* to, typename S::Value values) DN_LAMBDA {
+      S::as_doubles(values, [&](int lane, D::Value part)
+                                DN_LAMBDA { D::store(to + lane, D::load(to + lane) + part); });
+    };
+    flush(sums.first + j, strip.first);
+    flush(sums.second + j, strip.second);
+  };
+  int64_t j = 0;
+  for (; j + S::kLanes <= columns.size(); j += S::kLanes) add_vector(j, Full{});
+  if (j < columns.size()) add_vector(j, static_cast<int>(columns.size() - j));
+}
+
+// Adds up the columns that belong to each channel.
+inline void gather_columns(const double* __restrict columns, const Partition& partition,
+                           int64_t channels, double* __restrict to) {
+  const int64_t inner = partition.shape.inner;
+  if (inner == 1 && partition.fold == 1) return void(std::copy_n(columns, channels, to));
+  std::fill_n(to, channels, 0.0);
+  for (int64_t copy = 0; copy < partition.fold; ++copy, columns += channels * inner) {
+    for (int64_t position = 0; position < inner; ++position) {
+      for (int64_t c = 0; c < channels; ++c) to[c] += columns[c * inner + position];
+    }
+  }
+}
+
+template <class Terms, class A>
+void sum_columns(const Terms& terms, const Partition& partition, const Table<A>& table,
+                 const PartialSums& sums, Range channels, int64_t chunk) {
+  const int64_t kStrip = KNOB("STRIP", 8);
+  const int64_t period = partition.period, inner = partition.shape.inner;
+  const Range rows = partition.chunk_row_range(chunk);
+  const Range columns{channels.begin * inner, channels.end * inner * partition.fold};
+  ColumnSums tile;
+  std::fill_n(tile.first, round_up(columns.size(), kMaxLanes), 0.0);
+  std::fill_n(tile.second, round_up(columns.size(), kMaxLanes), 0.0);
+  for (int64_t row = rows.begin; row < rows.end; row += kStrip) {
+    sum_strip(terms, table, tile, row * period + columns.begin, period,
+              static_cast<int>(std::min(kStrip, rows.end - row)), columns);
+  }
+  const int64_t left_over = partition.shape.numel() - partition.rows * period;
+  if (left_over && rows.end == partition.rows) {
+    sum_strip(terms, table, tile, rows.end * period, period, 1, {0, left_over});
+  }
+  gather_columns(tile.first, partition, channels.size(), sums.first(chunk) + channels.begin);
+  gather_columns(tile.second, partition, channels.size(), sums.second(chunk) + channels.begin);
+}
+
+template <class Terms, class A>
+void sum_tile(const Terms& terms, const Partition& partition, const Table<A>& table,
+              const PartialSums& sums, Range channels, int64_t chunk) {
+  if (partition.planar) {
+    sum_planes(terms, partition, table, sums, channels, chunk);
+  } else {
+    sum_columns(terms, partition, table, sums, channels, chunk);
+  }
+}
+
+}  // namespace dnnl_norm::cpu
