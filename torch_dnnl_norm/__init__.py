@@ -1,6 +1,7 @@
 """Fast, fused BatchNorm and LRN for PyTorch, with oneDNN's semantics."""
 
-from . import functional
+from . import _backend, functional
+from ._convert import convert, report, revert
 from ._enums import Algorithm, Flags, PropKind
 from ._library import info
 from ._modules import BatchNorm1d, BatchNorm2d, BatchNorm3d, LocalResponseNorm
@@ -13,6 +14,11 @@ __all__ = [
     "Flags",
     "LocalResponseNorm",
     "PropKind",
+    "convert",
     "functional",
     "info",
+    "report",
+    "revert",
 ]
+
+_backend.register()

@@ -4,9 +4,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.fx import Proxy
 from torch.nn.modules.batchnorm import _BatchNorm
+from torch.utils.checkpoint import _StopRecomputationError
 
-from . import _checks, _reference, functional
+from . import _checks, _fx, _reference, functional
 from ._enums import Algorithm, Flags, check_activation, checked_flags
 
 _RELU_FLAGS = Flags.FUSE_NORM_RELU | Flags.FUSE_NORM_ADD_RELU
@@ -26,6 +28,8 @@ def run_layer(
 
     Unlike stock, it counts the batch only once the input has been accepted.
     """
+    if isinstance(input, Proxy):
+        return _fx.batch_norm(layer, input, residual, activation, negative_slope, frozen)
     layer._check_input_dim(input)
     mean, var, momentum = layer.running_mean, layer.running_var, layer.momentum
     counter = None
@@ -45,19 +49,27 @@ def run_layer(
             running, momentum = (mean, var), 1.0
             mean, var = torch.zeros_like(mean), torch.zeros_like(var)
 
-    output = batch_norm(
-        *(input, mean, var, layer.weight, layer.bias, training, momentum, layer.eps),
-        activation=activation,
-        negative_slope=negative_slope,
-        residual=residual,
-        inplace=inplace,
-    )
+    try:
+        output = batch_norm(
+            *(input, mean, var, layer.weight, layer.bias, training, momentum, layer.eps),
+            activation=activation,
+            negative_slope=negative_slope,
+            residual=residual,
+            inplace=inplace,
+        )
+    except _StopRecomputationError:  # A checkpoint's rerun ends here, after the kernel has run.
+        _count_batch(counter, running, (mean, var))
+        raise
+    _count_batch(counter, running, (mean, var))
+    return output
+
+
+def _count_batch(counter: Tensor | None, averages: Any, batch: tuple[Any, Any]) -> None:
     if counter is not None:
         counter.add_(1)
-        if running is not None:
-            for average, batch in zip(running, (mean, var), strict=True):
-                average.add_((batch - average) / counter)
-    return output
+        if averages is not None:
+            for average, value in zip(averages, batch, strict=True):
+                average.add_((value - average) / counter)
 
 
 class FusedBatchNorm(_BatchNorm):

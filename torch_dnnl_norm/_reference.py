@@ -1,6 +1,6 @@
 """The same maths in standard operators, for wherever our kernels cannot or must not run.
 
-Everything here is TorchScript, and has no control flow on tensors that torch.fx would refuse.
+Everything here is TorchScript.
 """
 
 import torch
@@ -51,13 +51,20 @@ def _window_sum(values: Tensor, axis: int, before: int, after: int) -> Tensor:
     return total.transpose(axis, -1)
 
 
+def window_sums(values: Tensor, first: int, end: int, size: int, convention: str) -> Tensor:
+    """The sums over an LRN window that extends along the axes from `first` up to `end`."""
+    before = size // 2 if convention == "torch" else (size - 1) // 2
+    after = size // 2 if convention == "onnx" else (size - 1) // 2
+    for axis in range(first, end):
+        values = _window_sum(values, axis, before, after)
+    return values
+
+
 def lrn(
     input: Tensor, size: int, alpha: float, beta: float, k: float, within: bool, convention: str
 ) -> Tensor:
-    before = size // 2 if convention == "torch" else (size - 1) // 2
-    after = size // 2 if convention == "onnx" else (size - 1) // 2
+    first, end = (2, input.dim()) if within else (1, 2)
     x = input if input.dtype == torch.float64 else input.float()
-    total = x * x
-    for axis in range(2 if within else 1, input.dim() if within else 2):
-        total = _window_sum(total, axis, before, after) / size
-    return (x * (k + alpha * total).pow(-beta)).type_as(input)
+    # The reshape tells the TorchScript-based ONNX exporter the shape, which padding hides.
+    total = window_sums(x * x, first, end, size, convention).reshape(x.shape)
+    return (x * (k + alpha / size ** (end - first) * total).pow(-beta)).type_as(input)

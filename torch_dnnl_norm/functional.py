@@ -3,7 +3,7 @@
 import torch as _torch
 from torch import Tensor
 
-from . import _checks, _reference
+from . import _checks, _fx, _reference
 from ._enums import Algorithm
 from ._enums import check_activation as _check_activation
 from ._library import ops as _ops
@@ -90,7 +90,8 @@ def local_response_norm(
         if input.dtype not in _checks.FLOAT_DTYPES:
             raise NotImplementedError(f"expected a floating-point input, but got {input.dtype}")
     within = kind == Algorithm.LRN_WITHIN_CHANNEL
-    return _reference.lrn(input, size, alpha, beta, k, within, convention)
+    reference = _fx.lrn if isinstance(input, _torch.fx.Proxy) else _reference.lrn
+    return reference(input, size, alpha, beta, k, within, convention)
 
 
 def _check_reference_tensors(input: Tensor, *optional: Tensor | None) -> None:

@@ -1,0 +1,64 @@
+"""Compares whole models with their stock twins."""
+
+import copy
+
+import torch
+from torch.testing import assert_close
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+import torch_dnnl_norm as dn
+
+
+def randomize(model):
+    """Gives every BatchNorm values under which a skipped or misplaced layer shows."""
+    with torch.no_grad():
+        for module in model.modules():
+            if hasattr(module, "running_var"):
+                for name in ("weight", "bias", "running_mean", "running_var"):
+                    if (tensor := getattr(module, name)) is not None:
+                        tensor.uniform_(
+                            *((0.5, 1.5) if name in ("weight", "running_var") else (-1, 1))
+                        )
+    return model
+
+
+def pair(model):
+    """`model` in float64, and a converted copy."""
+    return randomize(model.double()), dn.convert(copy.deepcopy(model))
+
+
+def step(model, x):
+    """The outputs, gradients and state after one forward and backward."""
+    torch.manual_seed(1)
+    model.zero_grad()
+    x = x.clone().requires_grad_()
+    outputs = tree_leaves(model(x))
+    sum(y.sin().mean() for y in outputs if y.requires_grad).backward()
+    return outputs, x.grad, [p.grad for p in model.parameters()], [*model.buffers()]
+
+
+def assert_same_step(stock, ours, x):
+    assert_close(step(ours, x), step(stock, x))
+
+
+class _Recorder(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if func.namespace == "dnnl_norm" and "backward" not in func.name():
+            named = dict(zip((a.name for a in func._schema.arguments), args, strict=False))
+            is_lrn = "lrn" in func.name()
+            self.calls.append(
+                "lrn" if is_lrn else (named["activation"], named["residual"] is not None)
+            )
+        return func(*args, **(kwargs or {}))
+
+
+def fused_calls(model, *inputs):
+    """The activation of each of our kernels that a forward runs, and whether it has a residual."""
+    with _Recorder() as recorder:
+        model(*inputs)
+    return recorder.calls
