@@ -188,6 +188,11 @@ def changed_behind_a_view(m, x):
     return flat * 2
 
 
+def view_passes_through(m, x):
+    flat = m.bn(m.conv(x)).flatten(1)
+    return F.dropout(flat, training=False, inplace=True).cumsum(1)
+
+
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
 def test_outputs_keep_their_strides(layout):
     check(lambda m, x: m.bn(m.conv(x)).relu(), [RELU], images().contiguous(memory_format=layout))
@@ -195,7 +200,12 @@ def test_outputs_keep_their_strides(layout):
 
 @pytest.mark.parametrize(
     ("function", "expected"),
-    [(viewed, [RELU]), (changed_through_a_view, [RELU]), (changed_behind_a_view, [PLAIN])],
+    [
+        (viewed, [RELU]),
+        (changed_through_a_view, [RELU]),
+        (changed_behind_a_view, [PLAIN]),
+        (view_passes_through, [PLAIN]),
+    ],
 )
 def test_views_survive_the_change_of_layout(function, expected):
     check(function, expected)
@@ -268,7 +278,9 @@ def two_blocks(m, x):
 
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
 def test_inductor_runs_our_kernels_without_copies(layout, device):
-    stock = randomize(Net(two_blocks)).to(device, memory_format=layout)
+    stock = Net(two_blocks)
+    stock.conv2 = nn.Conv2d(4, 4, 3, padding=1, groups=4)
+    stock = randomize(stock).to(device, memory_format=layout)
     ours = torch.compile(copy.deepcopy(stock), backend="dnnl_norm", fullgraph=True)
     x = images().to(device, torch.float32, memory_format=layout)
     with torch.backends.cudnn.flags(allow_tf32=False):
@@ -280,6 +292,10 @@ def test_inductor_runs_our_kernels_without_copies(layout, device):
     for arguments, output in zip(updates, convolved, strict=True):
         input, mean, var = arguments.split(", ")[:3]
         assert input == output and mean.startswith("primals") and var.startswith("primals")
+    gradients = re.findall(r"(\w+) = (\w+)\[0\]", backward)
+    kernels = re.findall(r"(\w+) = torch\.ops\.dnnl_norm\.", backward)
+    read = re.findall(r"= torch\.ops\.aten\.convolution_backward\.default\((\w+)", backward)
+    assert read == [gradient for gradient, source in gradients if source in kernels]
 
 
 def test_inductor_takes_options():

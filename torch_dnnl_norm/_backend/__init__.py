@@ -7,7 +7,7 @@ import torch
 from torch.fx import GraphModule
 
 from .fusion import fuse, is_replaceable
-from .layout import keeps_planar_layers, prefer_channels_last
+from .layout import inductor_options, prefer_channels_last
 
 _NAME = "dnnl_norm"
 
@@ -26,9 +26,7 @@ def backend(
         # Freezing folds BatchNorm into the convolution before it, which no kernel can beat.
         if not (config.freezing and not torch.is_grad_enabled()):
             rewrite(module, config.layout_optimization)
-    if keeps_planar_layers(module.graph):
-        # Inductor would pick channels-last for convolutions, and copy on both sides of ours.
-        inductor.config.setdefault("layout_optimization", False)
+    inductor.config = inductor_options(module.graph) | inductor.config
     return inductor(module, example_inputs)
 
 

@@ -21,8 +21,6 @@ _BATCH_NORM_DEFAULTS = {
 }
 _NATIVE_ORDER = ("input", "weight", "bias", "running_mean", "running_var", "training")
 _LRN_DEFAULTS = {"input": None, "size": None, "alpha": 1e-4, "beta": 0.75, "k": 1.0}
-# A node that gives anything else is there for its effect, such as a change of mode.
-_PLAIN_VALUES = (torch.Tensor, torch.SymInt, torch.SymFloat, tuple, list)
 
 
 def is_replaceable(graph: Graph) -> bool:
@@ -115,7 +113,7 @@ def _only_reader(node: Node) -> Node | None:
     """The one node that sees `node`'s value, if it runs in the same grad and autocast modes."""
     reader = node.next
     while reader not in node.users:
-        if not isinstance(value(reader), _PLAIN_VALUES):
+        if nodes.may_change_mode(reader):
             return None
         reader = reader.next
     if nodes.is_in_place(reader) and argument(reader, 0, "input") is node:

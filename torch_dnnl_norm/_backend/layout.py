@@ -5,8 +5,7 @@ eager mode. In a planar model, that would copy each of our inputs, outputs and g
 """
 
 import operator
-from collections import Counter
-from typing import Any
+from dataclasses import dataclass, field
 
 import torch
 import torch.nn.functional as F
@@ -25,53 +24,78 @@ _ANY_LAYOUT = {
     *(torch.sigmoid, F.sigmoid, "sigmoid", F.hardsigmoid, F.gelu, torch.mean, "mean"),
     *(F.dropout, F.dropout2d, "size", "dim"),
 }
+_SWITCHED = "dnnl_norm_channels_last"
+
+
+@dataclass
+class _Switched:
+    """A tensor that becomes channels-last. Nodes that work in place share one."""
+
+    producer: Node
+    writes: int = 0
+    in_same_mode: bool = True
+    # The nodes that need the old strides, each with the operand through which it reads.
+    readers: list[tuple[Node, Node]] = field(default_factory=list)
+    can_copy_late: bool = True
+
+    def add_reader(self, reader: Node, operand: Node) -> None:
+        self.readers.append((reader, operand))
+        # The fake tensor has been through the whole graph, so its version counts all writes.
+        tensor = value(operand)
+        is_final = not tensor.is_inference() and tensor._version == self.writes
+        self.can_copy_late &= is_final and self.in_same_mode
+
+    def restore_strides(self) -> None:
+        if not self.readers:
+            return
+        readers, (place, source) = self.readers, self.readers[0]
+        if not self.can_copy_late:  # It would miss a write, or be cut off from autograd.
+            place, source = self.producer.next, self.producer
+            readers = [(user, source) for user in source.users]
+        layout = nodes.layout_of(source)
+        copy = nodes.insert(place, source, "contiguous", source, memory_format=layout)
+        for reader, operand in readers:
+            reader.replace_input_with(operand, copy)
 
 
 def prefer_channels_last(graph: Graph) -> None:
     """Runs planar convolutions channels-last, with all that follows and accepts any strides.
 
-    Other nodes, and the outputs, get a copy with the strides that they had. If such a copy could
-    miss an in-place change, the graph stays as it is.
+    Other nodes, and the outputs, get a copy with the strides that they had.
     """
-    convolutions: list[Node] = []
-    changed: set[Node] = set()
-    copies: list[tuple[Node, Node]] = []
-    writes: Counter[Any] = Counter()
-    for node in graph.nodes:
-        operands = [operand for operand in node.all_input_nodes if operand in changed]
-        if (target(node) in _ANY_LAYOUT or nodes.is_activation(node)) and "out" not in node.kwargs:
-            if _is_planar_convolution(node):
-                convolutions.append(node)
-                changed.add(node)
-            elif operands and nodes.is_plain(value(node)):
-                first = next(iter(node.all_input_nodes))
-                if first in changed or nodes.storage(first) != nodes.storage(node):
-                    changed.add(node)
-            writes[nodes.storage(node)] += nodes.is_in_place(node)
-            continue
-        for operand in operands:
-            # The fake tensor has been through the whole graph, so its version counts all writes.
-            tensor = value(operand)
-            if tensor.is_inference() or tensor._version != writes[nodes.storage(operand)]:
-                return
-            if nodes.layout_of(operand) is None:
-                return
-            copies.append((node, operand))
+    switched = _follow_convolutions(graph)
+    tensors = [tensor for node, tensor in switched.items() if node is tensor.producer]
+    if any(tensor.readers and nodes.layout_of(tensor.producer) is None for tensor in tensors):
+        return
+    for tensor in tensors:
+        tensor.restore_strides()
+    for node in switched:
+        node.meta[_SWITCHED] = True
+        if _is_planar_convolution(node):
+            input = argument(node, 0, "input")
+            arranged = nodes.insert(node, input, "to", input, memory_format=torch.channels_last)
+            node.replace_input_with(input, arranged)
 
-    restored: dict[Any, Node] = {}
-    for reader, operand in copies:
-        if (key := nodes.storage(operand)) not in restored:
-            layout = nodes.layout_of(operand)
-            restored[key] = nodes.insert(
-                reader, operand, "contiguous", operand, memory_format=layout
-            )
-        reader.replace_input_with(operand, restored[key])
-    for node in convolutions:
-        input = argument(node, 0, "input")
-        arranged = nodes.insert(node, input, "to", input, memory_format=torch.channels_last)
-        node.replace_input_with(input, arranged)
-    for node in changed:
-        node.meta["dnnl_norm_channels_last"] = True
+
+def _follow_convolutions(graph: Graph) -> dict[Node, _Switched]:
+    switched: dict[Node, _Switched] = {}
+    for node in graph.nodes:
+        operands = [each for each in node.all_input_nodes if each in switched]
+        takes_any = target(node) in _ANY_LAYOUT or nodes.is_activation(node)
+        if not takes_any or "out" in node.kwargs:
+            for operand in operands:
+                switched[operand].add_reader(node, operand)
+            if nodes.may_change_mode(node):
+                for tensor in switched.values():
+                    tensor.in_same_mode = False
+        elif (key := nodes.storage(node)) is not None:
+            same = next((each for each in node.all_input_nodes if nodes.storage(each) == key), None)
+            if same in switched:
+                switched[node] = switched[same]
+                switched[node].writes += nodes.is_in_place(node)
+            elif same is None and (operands or _is_planar_convolution(node)):
+                switched[node] = _Switched(node)
+    return switched
 
 
 def _is_planar_convolution(node: Node) -> bool:
@@ -88,12 +112,17 @@ def _is_planar(node: Node) -> bool:
     return nodes.is_plain(tensor) and tensor.dim() == 4 and tensor.is_contiguous()
 
 
-def keeps_planar_layers(graph: Graph) -> bool:
-    """Whether most of our operators' images are still planar."""
+def inductor_options(graph: Graph) -> dict[str, bool]:
+    """Holds Inductor's convolutions to the layout that most of our operators have."""
     images = [
         node
         for node in graph.nodes
         if target(node) in OUR_OPERATORS and nodes.is_plain(value(node)) and value(node).dim() == 4
     ]
-    planar = [n for n in images if _is_planar(n) and "dnnl_norm_channels_last" not in n.meta]
-    return 2 * len(planar) > len(images)
+    if not images:
+        return {}
+    planar = [node for node in images if _is_planar(node) and _SWITCHED not in node.meta]
+    if 2 * len(planar) > len(images):
+        return {"layout_optimization": False}
+    # Unless forced, it is off in backward, which then copies around each depthwise convolution.
+    return {"force_layout_optimization": True}

@@ -6,7 +6,6 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch.fx import Node
-from torch.multiprocessing.reductions import StorageWeakRef
 
 # A method's target is its name, so one table serves functions and methods.
 _ACTIVATIONS: dict[Any, str] = {
@@ -45,15 +44,20 @@ def value(node: Any) -> Any:
     return node.meta.get("example_value") if isinstance(node, Node) else node
 
 
-def storage(node: Any) -> StorageWeakRef | None:
+def storage(node: Any) -> int | None:
     """Equal for nodes whose tensors share memory."""
     tensor = value(node)
-    return StorageWeakRef(tensor.untyped_storage()) if is_plain(tensor) else None
+    return tensor.untyped_storage()._cdata if is_plain(tensor) else None
 
 
 def is_plain(tensor: Any) -> bool:
     """False for subclasses, sparse tensors and the wrappers of functorch."""
     return type(tensor) is torch._subclasses.FakeTensor and tensor.layout is torch.strided
+
+
+def may_change_mode(node: Node) -> bool:
+    """A node without a value is there for its effect, such as entering no_grad or autocast."""
+    return not isinstance(value(node), torch.Tensor | torch.SymInt | torch.SymFloat | tuple | list)
 
 
 def is_in_place(node: Node) -> bool:
