@@ -1,0 +1,123 @@
+// BatchNorm's apply phase. Element i's workspace bit is bit i % 8 of byte i / 8.
+#include "cuda/channel.cuh"
+#include "cuda/phases.cuh"
+#include "cuda/walk.cuh"
+
+namespace dnnl_norm::gpu {
+namespace {
+
+// Returns the workspace bits.
+template <Activation kAct, class A, int kCount>
+DN_DEVICE unsigned activate_lanes(A (&z)[kCount], A slope) {
+  unsigned bits = 0;
+#pragma unroll
+  for (int lane = 0; lane < kCount; ++lane) {
+    if constexpr (is_gated(kAct)) {
+      if (gate<kAct, ScalarMath<A>>(z[lane])) bits |= 1u << lane;
+    }
+    z[lane] = activate<kAct, ScalarMath<A>>(z[lane], slope);
+  }
+  return bits;
+}
+
+// A branch that all threads take alike costs little, and saves compiling a kernel per activation.
+template <class T, class A, int kCount>
+DN_DEVICE unsigned activate_pack(Activation activation, A (&z)[kCount], A slope) {
+  if (activation == Activation::kRelu) return activate_lanes<Activation::kRelu>(z, slope);
+  if (activation == Activation::kNone) return 0;
+  if constexpr (!std::is_same_v<T, int8_t>) {
+    if (activation == Activation::kRelu6) return activate_lanes<Activation::kRelu6>(z, slope);
+    if (activation == Activation::kSilu) return activate_lanes<Activation::kSilu>(z, slope);
+    if (activation == Activation::kHardswish) {
+      return activate_lanes<Activation::kHardswish>(z, slope);
+    }
+  }
+  return activate_lanes<Activation::kLeakyRelu>(z, slope);
+}
+
+// The whole warp must call this, since an octet's bits may be spread over neighbouring threads.
+template <class T>
+DN_DEVICE void store_bits(uint8_t* workspace, const Spot& spot, unsigned bits) {
+  bits &= first_lanes(spot.size);
+#pragma unroll
+  for (int distance = 1; distance * kLanes<T> < kOctet; distance *= 2) {
+    bits |= __shfl_down_sync(kWholeWarp, bits, distance) << distance * kLanes<T>;
+  }
+  if (spot.size != 0 && threadIdx.x % (kOctet / kLanes<T>) == 0) {
+    workspace[static_cast<uint64_t>(spot.index) / kOctet] = static_cast<uint8_t>(bits);
+  }
+}
+
+DN_DEVICE void copy_stats(const BatchNormForward& args) {
+  const int64_t channels = args.shape.channels, threads = int64_t{gridDim.x} * blockDim.x;
+#pragma unroll 1
+  for (int64_t c = int64_t{blockIdx.x} * blockDim.x + threadIdx.x; c < channels; c += threads) {
+    const ChannelValue mean(args.mean, c), variance(args.variance, c);
+    args.stats[c] = mean.value();
+    args.stats[channels + c] = variance.value();
+  }
+}
+
+__global__ void copy_stats_kernel(const BatchNormForward args) { copy_stats(args); }
+
+template <class Walk, bool kResidual, class T = typename Walk::Element>
+__global__ void __launch_bounds__(kThreads, kResidentBlocks<T>)
+    apply_kernel(const Plan plan, const BatchNormForward args, const Compute<T> slope) {
+  using A = Compute<T>;
+  constexpr int kCount = kResidual ? 2 : 4;
+  using Packs = Batch<Walk, kCount>;
+  Walk walk(plan);
+  const auto affine = per_lane(walk, shared_memory<Affine<A>>(),
+                               [&](int64_t channel) { return Channel(args, channel).affine<A>(); });
+
+  for (int pass = 0; pass < walk.passes; pass += kCount) {
+    const Packs batch(walk);
+    typename Packs::Source x{args.input}, residual{kResidual ? args.residual : nullptr};
+    batch.load(x, residual);
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      A z[kLanes<T>];
+#pragma unroll
+      for (int lane = 0; lane < kLanes<T>; ++lane) {
+        z[lane] = normalize(x.packs[i][lane], affine.at(batch.spots[i], lane));
+        if constexpr (kResidual) z[lane] += residual.packs[i][lane];
+      }
+      const unsigned bits = activate_pack<T>(args.activation, z, slope);
+      batch.store(args.output, i, Pack<T>(z));
+      if (args.workspace) store_bits<T>(args.workspace, batch.spots[i], bits);
+    }
+  }
+
+  if (args.workspace && blockIdx.x == 0 && threadIdx.x < kWorkspacePadding) {
+    args.workspace[workspace_bytes(plan.numel) - 1 - threadIdx.x] = 0;
+  }
+  if (args.stats) copy_stats(args);
+}
+
+template <class T>
+void launch_apply(const Device& device, const BatchNormForward& args) {
+  const auto launch = [&](const Plan& plan, auto tag) {
+    using Walk = typename decltype(tag)::type;
+    device.launch("BatchNorm forward",
+                  args.residual ? apply_kernel<Walk, true> : apply_kernel<Walk, false>,
+                  {plan.blocks(), plan.threads, Walk::entries(plan) * sizeof(Affine<Compute<T>>)},
+                  plan, args, static_cast<Compute<T>>(args.slope));
+  };
+  const bool aligned = pack_aligned<T>(args.input, args.residual, args.output);
+  visit_plan<T, Purpose::kWrite>(device, args.shape, aligned, launch);
+}
+
+}  // namespace
+
+void apply(const Device& device, const BatchNormForward& args) {
+  if (!args.output) {
+    const Grid grid{ceil_div(args.shape.channels, kThreads), kThreads};
+    if (args.stats) device.launch("copy of statistics", copy_stats_kernel, grid, args);
+  } else if (args.dtype == DType::kInt8) {
+    launch_apply<int8_t>(device, args);
+  } else {
+    visit_float_type(args.dtype, [&](auto x) { launch_apply<decltype(x)>(device, args); });
+  }
+}
+
+}  // namespace dnnl_norm::gpu

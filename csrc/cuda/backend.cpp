@@ -1,0 +1,55 @@
+// The CUDA library's entry points: which phases a call runs, and in what order.
+#include "cuda/phases.cuh"
+
+namespace dnnl_norm::gpu {
+namespace {
+
+void batch_norm_forward(Context& context, const BatchNormForward& call) {
+  const Device device(context);
+  BatchNormForward args = call;
+  if (!args.mean.data) {
+    const int64_t channels = args.shape.channels;
+    if (!args.stats) args.stats = device.allocate<double>(2 * channels);
+    compute_stats(device, args);
+    // Apply sees only the saved values, so it gives the same bits when later handed them.
+    args.mean = {args.stats, 1, DType::kFloat64};
+    args.variance = {args.stats + channels, 1, DType::kFloat64};
+    args.stats = nullptr;
+  }
+  apply(device, args);
+}
+
+void batch_norm_backward(Context& context, const BatchNormBackward& call) {
+  const Device device(context);
+  BatchNormBackward args = call;
+  if (args.needs_sums()) {
+    double* means = nullptr;
+    if (args.grad_input && !args.frozen && !args.grad_means) {
+      args.grad_means = means = device.allocate<double>(2 * args.shape.channels);
+    }
+    gradient_sums(device, args, means);
+  }
+  if (args.grad_input || args.grad_residual) gradient_input(device, args);
+}
+
+void lrn(Context& context, const Lrn& call) {
+  const Device device(context);
+  Lrn args = call;
+  if (args.in_place()) {
+    // A block reads its neighbours' elements, and nothing orders that before they are overwritten.
+    int64_t bytes = args.outer * args.inner;
+    for (int axis = 0; axis < args.axes; ++axis) bytes *= args.extents[axis];
+    visit_float_type(args.dtype, [&](auto element) { bytes *= sizeof(element); });
+    const void* copy = device.clone(args.result, bytes);
+    if (args.input == args.result) args.input = copy;
+    if (args.grad_output == args.result) args.grad_output = copy;
+  }
+  if (!lrn_in_registers(device, args) && !lrn_in_tiles(device, args)) lrn_in_sweeps(device, args);
+}
+
+constexpr Backend kBackend{batch_norm_forward, batch_norm_backward, lrn, lrn};
+
+}  // namespace
+}  // namespace dnnl_norm::gpu
+
+DN_EXPORT const dnnl_norm::Backend* dnnl_norm_backend() { return &dnnl_norm::gpu::kBackend; }

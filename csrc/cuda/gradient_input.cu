@@ -1,0 +1,81 @@
+// BatchNorm's gradient input phase.
+#include "cuda/gradient.cuh"
+#include "cuda/phases.cuh"
+
+namespace dnnl_norm::gpu {
+namespace {
+
+template <class A>
+struct Coefficients {
+  Affine<A> affine;
+  Correction<A> correction;
+};
+
+// Without `args.grad_means`, the statistics are constants.
+template <class Walk, bool kSmooth, class T = typename Walk::Element>
+__global__ void __launch_bounds__(kThreads, kResidentBlocks<T, kSmooth>)
+    input_kernel(const Plan plan, const BatchNormBackward args, const Compute<T> slope) {
+  using A = Compute<T>;
+  Walk walk(plan);
+  const auto lanes = per_lane(walk, shared_memory<Coefficients<A>>(), [&](int64_t index) {
+    const double mean_g = args.grad_means ? args.grad_means[index] : 0;
+    const double mean_g_xhat = args.grad_means ? args.grad_means[plan.shape.channels + index] : 0;
+    const Channel c(args, index);
+    return Coefficients<A>{c.affine<A>(),
+                           make_correction<A>(c.mean, c.invstd, c.weight, mean_g, mean_g_xhat)};
+  });
+
+  for (int pass = 0; pass < walk.passes; pass += kGradientPacks) {
+    const GradientBatch<Walk, kSmooth> batch(walk, args);
+#pragma unroll
+    for (int i = 0; i < kGradientPacks; ++i) {
+      const Spot& spot = batch.spots[i];
+      A g[kLanes<T>];
+      batch.gradient(i, slope, [&](int lane) { return lanes.at(spot, lane).affine; }, g);
+      if (args.grad_residual) batch.store(args.grad_residual, i, Pack<T>(g));
+      if (!args.grad_input) continue;
+      if (args.grad_means) {
+#pragma unroll
+        for (int lane = 0; lane < kLanes<T>; ++lane) {
+          const Coefficients<A> c = lanes.at(spot, lane);
+          const A centered = batch.x(i, lane) - c.affine.center;
+          const A correction = fused(centered, c.correction.tilt, c.correction.offset);
+          g[lane] = fused(g[lane], c.affine.scale, correction);
+        }
+      } else {
+#pragma unroll
+        for (int lane = 0; lane < kLanes<T>; ++lane) g[lane] *= lanes.at(spot, lane).affine.scale;
+      }
+      batch.store(args.grad_input, i, Pack<T>(g));
+    }
+  }
+}
+
+template <class T, bool kSmooth>
+void launch_input(const Device& device, const BatchNormBackward& args) {
+  using A = Compute<T>;
+  const auto launch = [&](const Plan& plan, auto tag) {
+    using Walk = typename decltype(tag)::type;
+    device.launch("BatchNorm backward", input_kernel<Walk, kSmooth>,
+                  {plan.blocks(), plan.threads, Walk::entries(plan) * sizeof(Coefficients<A>)},
+                  plan, args, static_cast<A>(args.slope));
+  };
+  const bool aligned = pack_aligned<T>(args.input, args.grad_output, args.residual, args.grad_input,
+                                       args.grad_residual);
+  visit_plan<T, Purpose::kWrite, kSmooth>(device, args.shape, aligned, launch);
+}
+
+}  // namespace
+
+void gradient_input(const Device& device, const BatchNormBackward& call) {
+  BatchNormBackward args = call;
+  if (args.frozen || !args.grad_input) {
+    args.grad_means = nullptr;
+    if (!is_smooth(args.activation)) args.input = nullptr;  // Saves reading it.
+  }
+  visit_gradient(args, [&](auto x, auto smooth) {
+    launch_input<decltype(x), decltype(smooth)::value>(device, args);
+  });
+}
+
+}  // namespace dnnl_norm::gpu

@@ -1,0 +1,110 @@
+// BatchNorm's gradient sums phase.
+#include "cuda/gradient.cuh"
+#include "cuda/phases.cuh"
+#include "cuda/reduce.cuh"
+
+namespace dnnl_norm::gpu {
+namespace {
+
+// Of g, and of g * (x - center).
+template <class A>
+struct alignas(2 * sizeof(A)) Sums {
+  A plain, centered;
+
+  DN_DEVICE void add(const Sums& other) { plain += other.plain, centered += other.centered; }
+  DN_DEVICE Sums<double> total() const { return {plain, centered}; }
+};
+
+template <class A>
+struct SaveSums {
+  ChannelVector mean, variance, grad_weight, grad_bias;
+  double* grad_means;
+  double eps;
+  Shape shape;
+
+  DN_DEVICE void operator()(int64_t channel, const Sums<double>& sums) const {
+    const ChannelValue m(mean, channel), v(variance, channel);
+    const double normalized =
+        normalized_sum<A>(sums.plain, sums.centered, m.value(), inverse_std(v.value(), eps));
+    write_channel(grad_bias, channel, sums.plain);
+    write_channel(grad_weight, channel, normalized);
+    if (!grad_means) return;
+    const auto count = static_cast<double>(shape.per_channel());
+    grad_means[channel] = sums.plain / count;
+    grad_means[shape.channels + channel] = normalized / count;
+  }
+};
+
+template <class Walk, class A = Compute<typename Walk::Element>>
+using SumsReduction = Reduction<Walk, Sums<A>, SaveSums<A>>;
+
+template <class Walk, bool kSmooth, class T = typename Walk::Element>
+__global__ void __launch_bounds__(kThreads, kResidentBlocks<T, kSmooth>)
+    sums_kernel(const Plan plan, const BatchNormBackward args, const Compute<T> slope,
+                const SumsReduction<Walk> reduction) {
+  using A = Compute<T>;
+  Walk walk(plan);
+  auto* table =
+      reinterpret_cast<Affine<A>*>(shared_memory<char>() + SumsReduction<Walk>::kSharedBytes);
+  const auto affine = per_lane(walk, table, [&](int64_t channel) {
+    if (kSmooth) return Channel(args, channel).affine<A>();
+    return Affine<A>{static_cast<A>(ChannelValue(args.mean, channel).value()), 0, 0};
+  });
+
+  Sums<A> sums[kLanes<T>] = {};
+  for (int pass = 0; pass < walk.passes; pass += kGradientPacks) {
+    const GradientBatch<Walk, kSmooth> batch(walk, args);
+    A g[kGradientPacks][kLanes<T>];
+#pragma unroll
+    for (int i = 0; i < kGradientPacks; ++i) {
+      batch.gradient(i, slope, [&](int lane) { return affine.at(batch.spots[i], lane); }, g[i]);
+    }
+    batch.for_each_counted(plan, [&](int i, const Spot& spot) {
+#pragma unroll
+      for (int lane = 0; lane < kLanes<T>; ++lane) {
+        if (!spot.counts(lane)) continue;
+        const A centered = batch.x(i, lane) - affine.at(spot, lane).center;
+        sums[lane].plain += g[i][lane];
+        sums[lane].centered = fused(g[i][lane], centered, sums[lane].centered);
+      }
+    });
+  }
+
+  if constexpr (Walk::kPlanes) {
+    Sums<double> total{};
+#pragma unroll
+    for (int lane = 0; lane < kLanes<T>; ++lane) total.add(sums[lane].total());
+    reduction.submit(walk, total);
+  } else {
+    reduction.submit(walk, sums);
+  }
+}
+
+template <class T, bool kSmooth>
+void launch_sums(const Device& device, const BatchNormBackward& args, double* grad_means) {
+  using A = Compute<T>;
+  const SaveSums<A> save{args.mean,  args.variance, args.grad_weight, args.grad_bias,
+                         grad_means, args.eps,      args.shape};
+  const auto launch = [&](const Plan& plan, auto tag) {
+    using Walk = typename decltype(tag)::type;
+    const SumsReduction<Walk> reduction(device, plan, save);
+    const size_t shared =
+        SumsReduction<Walk>::kSharedBytes + Walk::entries(plan) * sizeof(Affine<A>);
+    device.launch("BatchNorm gradient sums", sums_kernel<Walk, kSmooth>,
+                  {plan.blocks(), plan.threads, shared}, plan, args, static_cast<A>(args.slope),
+                  reduction);
+    reduction.merge(device, plan);
+  };
+  const bool aligned = pack_aligned<T>(args.input, args.grad_output, args.residual);
+  visit_plan<T, Purpose::kReduce, kSmooth>(device, args.shape, aligned, launch);
+}
+
+}  // namespace
+
+void gradient_sums(const Device& device, const BatchNormBackward& args, double* grad_means) {
+  visit_gradient(args, [&](auto x, auto smooth) {
+    launch_sums<decltype(x), decltype(smooth)::value>(device, args, grad_means);
+  });
+}
+
+}  // namespace dnnl_norm::gpu

@@ -1,0 +1,27 @@
+// The launchers that backend.cpp puts together.
+#pragma once
+
+#include "cuda/device.cuh"
+
+namespace dnnl_norm::gpu {
+
+// Writes `args.stats`, and updates the running statistics.
+void compute_stats(const Device& device, const BatchNormForward& args);
+
+// Takes `args.mean` and `args.variance`. Writes the output, and copies those two to `args.stats`,
+// each if it is present.
+void apply(const Device& device, const BatchNormForward& args);
+
+// Writes the parameters' gradients and, unless it is null, the two rows of `grad_means`.
+void gradient_sums(const Device& device, const BatchNormBackward& args, double* grad_means);
+
+// Takes `args.grad_means` unless frozen.
+void gradient_input(const Device& device, const BatchNormBackward& args);
+
+// LRN, from the fastest to the most general. None works in place. The first two return false,
+// having launched nothing, if the window is beyond them.
+bool lrn_in_registers(const Device& device, const Lrn& args);
+bool lrn_in_tiles(const Device& device, const Lrn& args);
+void lrn_in_sweeps(const Device& device, const Lrn& args);
+
+}  // namespace dnnl_norm::gpu

@@ -1,0 +1,46 @@
+// How a BatchNorm kernel's blocks divide a tensor.
+//
+// Packs lie at multiples of their size from the tensor's start, whatever its shape or address. The
+// packs of an octet, eight elements that share a workspace byte, go to neighbouring threads.
+//
+// Planes:  a block has one channel, and its threads run along that channel's planes.
+// Columns: the tensor is a matrix whose rows hold whole octets and repeat the channel pattern. A
+//          block has a strip of it, and each thread runs down one column of packs. This serves
+//          channels-last, and planes too short to fill a cache line.
+//
+// A channel or a strip is a group. In one pass, a block takes one pack per thread. A group's passes
+// are split among enough blocks to fill the GPU.
+#pragma once
+
+#include "common/batch_norm.h"
+
+namespace dnnl_norm::gpu {
+
+inline constexpr int kOctet = 8;
+
+// Every block makes a multiple of this many passes, so that kernels can unroll without a tail.
+inline constexpr int kPassesPerStep = 4;
+
+struct Plan {
+  Shape shape;
+  int64_t numel;
+  bool planes;
+  bool aligned;  // Every tensor can be accessed by packs.
+  bool ragged;   // Some packs are cut by the end of a plane, or of the tensor.
+  int threads;
+  unsigned groups, splits;
+  int64_t passes;  // Of a whole group.
+  int passes_per_block;
+  // Columns: a row's length. Planes: the length of the most octets that touch one plane.
+  int64_t width;
+  // What one pass covers. Columns: `rows` by `columns` packs. Planes: `rows` planes, and `columns`
+  // elements more.
+  int rows, columns;
+
+  int64_t blocks() const { return int64_t{groups} * splits; }
+};
+
+// `resident` is how many threads of the kernel the whole GPU holds at once.
+Plan make_plan(const Shape& shape, int lanes, bool aligned, int64_t resident);
+
+}  // namespace dnnl_norm::gpu

@@ -1,0 +1,133 @@
+// Merges what threads have summed into a total per channel, in an order that the plan fixes.
+//
+// A `Total` is a struct of doubles that starts empty and has add(other). `Finish` is called once
+// per channel, as finish(channel, total).
+#pragma once
+
+#include "cuda/walk.cuh"
+
+namespace dnnl_norm::gpu {
+
+template <class Total>
+DN_DEVICE Total shuffle_down(const Total& total, int distance) {
+  struct Fields {
+    double values[sizeof(Total) / sizeof(double)];
+  };
+  auto fields = bit_cast<Fields>(total);
+#pragma unroll
+  for (double& value : fields.values) value = __shfl_down_sync(kWholeWarp, value, distance);
+  return bit_cast<Total>(fields);
+}
+
+// The block's total, in thread 0. `staged` has room for one per warp.
+template <class Total>
+DN_DEVICE Total block_total(Total total, Total* staged) {
+#pragma unroll 1
+  for (int distance = kWarp / 2; distance > 0; distance /= 2) {
+    total.add(shuffle_down(total, distance));
+  }
+  if (threadIdx.x % kWarp == 0) staged[threadIdx.x / kWarp] = total;
+  __syncthreads();
+  if (threadIdx.x == 0) {
+#pragma unroll 1
+    for (unsigned warp = 1; warp < blockDim.x / kWarp; ++warp) total.add(staged[warp]);
+  }
+  return total;
+}
+
+// A block per channel. The partial totals form a tensor of this shape.
+template <class Total, class Finish>
+__global__ void __launch_bounds__(kThreads)
+    merge_kernel(const Total* partials, const Shape shape, const Finish finish) {
+  const auto count = static_cast<unsigned>(shape.per_channel());
+  const auto inner = static_cast<unsigned>(shape.inner);
+  Total total{};
+#pragma unroll 4
+  for (unsigned i = threadIdx.x; i < count; i += blockDim.x) {
+    total.add(partials[(i / inner * shape.channels + blockIdx.x) * inner + i % inner]);
+  }
+  total = block_total(total, shared_memory<Total>());
+  if (threadIdx.x == 0) finish(blockIdx.x, total);
+}
+
+// Where a reducing kernel's blocks hand in their results. `Item` is what a thread keeps for one
+// lane, in the compute type, and has total().
+template <class Walk, class Item, class Finish>
+class Reduction {
+  using Total = decltype(Item{}.total());
+  static constexpr int kItems = kLanes<typename Walk::Element>;
+  static constexpr int kPitch = kThreads + 1;  // Spreads a thread's lanes over the banks.
+
+ public:
+  // How much shared memory `submit` uses, from its start.
+  static constexpr size_t kSharedBytes =
+      Walk::kPlanes ? kThreads / kWarp * sizeof(Total)
+                    : kThreads * sizeof(Total) + kItems * kPitch * sizeof(Item);
+
+  Reduction(const Device& device, const Plan& plan, const Finish& finish) : finish_(finish) {
+    if (Walk::kPlanes && plan.splits == 1) return;  // Each block can finish its own channel.
+    partials_ = device.allocate<Total>(partial_shape(plan).numel());
+  }
+
+  // To be called after the reducing kernel's launch.
+  void merge(const Device& device, const Plan& plan) const {
+    if (!partials_) return;
+    const Shape shape = partial_shape(plan);
+    const int threads = threads_for(ceil_div(shape.per_channel(), 2));
+    device.launch("BatchNorm merge", merge_kernel<Total, Finish>,
+                  {shape.channels, threads, threads / kWarp * sizeof(Total)}, partials_, shape,
+                  finish_);
+  }
+
+  // For planes: the thread's total.
+  DN_DEVICE void submit(const Walk& walk, Total total) const {
+    total = block_total(total, shared_memory<Total>());
+    if (threadIdx.x != 0) return;
+    if (partials_) {
+      partials_[blockIdx.x] = total;
+    } else {
+      finish_(walk.group, total);
+    }
+  }
+
+  // For columns: an item per lane. Several threads share each entry's rows, then one adds theirs.
+  DN_DEVICE void submit(const Walk& walk, const Item (&items)[kItems]) const {
+    const Plan& plan = walk.plan;
+    Total* slices = shared_memory<Total>();
+    Item* staged = reinterpret_cast<Item*>(slices + kThreads);
+#pragma unroll
+    for (int lane = 0; lane < kItems; ++lane) staged[lane * kPitch + threadIdx.x] = items[lane];
+    __syncthreads();
+
+    const int entries = Walk::entries(plan), sharers = kThreads / entries;
+    const int entry = threadIdx.x % entries, slice = threadIdx.x / entries;
+    const Item* column = staged + entry % kItems * kPitch + entry / kItems;
+    Total total{};
+    if (slice < sharers) {
+#pragma unroll 2
+      for (int row = slice; row < plan.rows; row += sharers) {
+        total.add(column[row * plan.columns].total());
+      }
+    }
+    slices[threadIdx.x] = total;
+    __syncthreads();
+
+    const int64_t position = walk.strip_start() + entry;
+    if (slice != 0 || position >= plan.width) return;
+#pragma unroll 1
+    for (int other = 1; other < sharers; ++other) total.add(slices[other * entries + entry]);
+    partials_[walk.split * plan.width + position] = total;
+  }
+
+ private:
+  static Shape partial_shape(const Plan& plan) {
+    const Shape& shape = plan.shape;
+    if (Walk::kPlanes) return {plan.splits, shape.channels, 1};
+    return {plan.splits * plan.width / (shape.channels * shape.inner), shape.channels, shape.inner};
+  }
+
+  Total* partials_ = nullptr;
+  Finish finish_;
+};
+
+}  // namespace dnnl_norm::gpu

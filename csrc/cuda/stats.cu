@@ -1,0 +1,194 @@
+// BatchNorm's stats phase.
+#include "cuda/channel.cuh"
+#include "cuda/phases.cuh"
+#include "cuda/reduce.cuh"
+
+namespace dnnl_norm::gpu {
+namespace {
+
+// `m2` is the sum of squared distances from the mean.
+template <class A>
+struct Moments {
+  double count, mean, m2;
+
+  DN_DEVICE void add(const Moments& other) {
+    const double sum = count + other.count, delta = other.mean - mean;
+    // The share scales only a difference of means, so A's precision is enough for it.
+    const double share = quick_divide(static_cast<A>(other.count), static_cast<A>(sum));
+    const Moments both{sum, fused(delta, share, mean),
+                       fused(delta * share, delta * count, m2 + other.m2)};
+    if (other.count != 0) *this = count == 0 ? other : both;
+  }
+};
+
+// What a thread hands in: the mean is pivot + offset.
+template <class A>
+struct alignas(16) Summary {
+  A count, pivot, offset, m2;
+
+  DN_DEVICE Moments<A> total() const { return {count, double{pivot} + offset, m2}; }
+};
+
+// For lanes of different channels. Welford's update, on distances from the first value seen. The
+// pivot keeps a large mean from costing accuracy, and the moving mean does the same for a pivot
+// that is an outlier.
+template <class T>
+class ColumnMoments {
+  using A = Compute<T>;
+
+ public:
+  template <class Packs>
+  DN_DEVICE void add(const Plan& plan, const Packs& batch, const typename Packs::Source& x) {
+    if (rows_ == 0) {
+#pragma unroll
+      for (int lane = 0; lane < kLanes<T>; ++lane) lanes_[lane].pivot = x.packs[0][lane];
+    }
+    batch.for_each_counted(plan, [&](int i, const Spot& spot) {
+      const A share = quick_divide(A{1}, ++rows_);
+      last_size_ = spot.size;
+#pragma unroll
+      for (int lane = 0; lane < kLanes<T>; ++lane) {
+        if (!spot.counts(lane)) continue;
+        Summary<A>& s = lanes_[lane];
+        const A distance = x.packs[i][lane] - s.pivot, delta = distance - s.offset;
+        s.offset = fused(delta, share, s.offset);
+        s.m2 = fused(delta, distance - s.offset, s.m2);
+      }
+    });
+  }
+
+  DN_DEVICE const auto& finish() {
+#pragma unroll
+    for (int lane = 0; lane < kLanes<T>; ++lane) {
+      lanes_[lane].count = lane < last_size_ || rows_ == 0 ? rows_ : rows_ - 1;
+    }
+    return lanes_;
+  }
+
+ private:
+  Summary<A> lanes_[kLanes<T>] = {};
+  A rows_ = 0;
+  int last_size_ = 0;  // Only a column's last pack can be cut.
+};
+
+// For lanes of one channel. Plain sums around a center, which moves to the mean after each batch.
+template <class T>
+class PlaneMoments {
+  using A = Compute<T>;
+
+ public:
+  template <class Packs>
+  DN_DEVICE void add(const Plan& plan, const Packs& batch, const typename Packs::Source& x) {
+    if (count_ == 0) center_ = first_center(plan, batch, x);
+    A sum = 0, squares = 0;
+    batch.for_each_counted(plan, [&](int i, const Spot& spot) {
+      count_ += __popc(spot.lanes);
+#pragma unroll
+      for (int lane = 0; lane < kLanes<T>; ++lane) {
+        if (!spot.counts(lane)) continue;
+        const A distance = x.packs[i][lane] - center_;
+        sum += distance;
+        squares = fused(distance, distance, squares);
+      }
+    });
+    if (count_ == 0) return;
+    const A count = static_cast<A>(count_), old_sum = sum_ + sum, old_center = center_;
+    center_ += quick_divide(old_sum, count);
+    const A moved = center_ - old_center;
+    sum_ = fused(-count, moved, old_sum);
+    squares_ += fused(-moved, old_sum + sum_, squares);
+  }
+
+  DN_DEVICE Moments<A> finish() const {
+    const A count = static_cast<A>(count_), offset = quick_divide(sum_, count);
+    return count_ ? Summary<A>{count, center_, offset, fused(-offset, sum_, squares_)}.total()
+                  : Moments<A>{};
+  }
+
+ private:
+  // The batch's mean. One value alone could be an outlier, and sums around that would cancel.
+  template <class Packs>
+  static DN_DEVICE A first_center(const Plan& plan, const Packs& batch,
+                                  const typename Packs::Source& x) {
+    A pivot = 0, sum = 0;
+    int count = 0;
+    batch.for_each_counted(plan, [&](int i, const Spot& spot) {
+      if (count == 0) {
+#pragma unroll
+        for (int lane = 0; lane < kLanes<T>; ++lane) {
+          if (spot.counts(lane)) pivot = x.packs[i][lane];
+        }
+      }
+      count += __popc(spot.lanes);
+#pragma unroll
+      for (int lane = 0; lane < kLanes<T>; ++lane) {
+        if (spot.counts(lane)) sum += x.packs[i][lane] - pivot;
+      }
+    });
+    return pivot + quick_divide(sum, static_cast<A>(count));
+  }
+
+  int count_ = 0;
+  A center_ = 0, sum_ = 0, squares_ = 0;
+};
+
+struct SaveStats {
+  double* stats;
+  ChannelVector running_mean, running_variance;
+  double momentum;
+  Shape shape;
+
+  template <class A>
+  DN_DEVICE void operator()(int64_t channel, const Moments<A>& moments) const {
+    const ChannelValue old_mean(running_mean, channel), old_variance(running_variance, channel);
+    const double variance = moments.m2 / moments.count;
+    stats[channel] = moments.mean;
+    stats[shape.channels + channel] = variance;
+    if (!running_mean.data) return;
+    const double sample = unbiased(variance, shape.per_channel());
+    write_channel(running_mean, channel, moving_average(old_mean.value(), moments.mean, momentum));
+    write_channel(running_variance, channel,
+                  moving_average(old_variance.value(), sample, momentum));
+  }
+};
+
+template <class Walk>
+using StatsReduction = Reduction<Walk, Summary<Compute<typename Walk::Element>>, SaveStats>;
+
+template <class Walk, class T = typename Walk::Element>
+__global__ void __launch_bounds__(kThreads, kResidentBlocks<T>)
+    stats_kernel(const Plan plan, const void* input, const StatsReduction<Walk> reduction) {
+  using Packs = Batch<Walk, kPassesPerStep>;
+  Walk walk(plan);
+  std::conditional_t<Walk::kPlanes, PlaneMoments<T>, ColumnMoments<T>> moments;
+  for (int pass = 0; pass < walk.passes; pass += kPassesPerStep) {
+    const Packs batch(walk);
+    typename Packs::Source x{input};
+    batch.load(x);
+    moments.add(plan, batch, x);
+  }
+  reduction.submit(walk, moments.finish());
+}
+
+template <class T>
+void launch_stats(const Device& device, const BatchNormForward& args) {
+  const SaveStats save{args.stats, args.running_mean, args.running_variance, args.momentum,
+                       args.shape};
+  const auto launch = [&](const Plan& plan, auto tag) {
+    using Walk = typename decltype(tag)::type;
+    const StatsReduction<Walk> reduction(device, plan, save);
+    device.launch("BatchNorm statistics", stats_kernel<Walk>,
+                  {plan.blocks(), plan.threads, StatsReduction<Walk>::kSharedBytes}, plan,
+                  args.input, reduction);
+    reduction.merge(device, plan);
+  };
+  visit_plan<T, Purpose::kReduce>(device, args.shape, pack_aligned<T>(args.input), launch);
+}
+
+}  // namespace
+
+void compute_stats(const Device& device, const BatchNormForward& args) {
+  visit_float_type(args.dtype, [&](auto x) { launch_stats<decltype(x)>(device, args); });
+}
+
+}  // namespace dnnl_norm::gpu
