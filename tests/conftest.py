@@ -1,3 +1,7 @@
+import os
+import zlib
+
+import emulation
 import pytest
 import torch
 
@@ -5,7 +9,42 @@ import torch_dnnl_norm as dn
 from torch_dnnl_norm import _library
 
 CUDA = ["cuda"] if dn.info().cuda and torch.cuda.is_available() else []
-BACKENDS = [*_library.usable_cpu_isas(), *CUDA]
+BACKENDS = [*_library.usable_cpu_isas(), "cuda_emulated", *CUDA]
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--backend",
+        default=os.environ.get("DNNL_NORM_BACKEND") or ",".join(BACKENDS),
+        help=f"the kernels to test, with commas between: any of {', '.join(BACKENDS)}. "
+        "Default: $DNNL_NORM_BACKEND, or else all.",
+    )
+
+
+def chosen_backends(config):
+    return config.getoption("backend").split(",")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "gpu: runs on a real GPU")
+    config.addinivalue_line("markers", "emulator: builds and runs the CUDA emulator")
+    if missing := set(chosen_backends(config)) - set(BACKENDS):
+        raise pytest.UsageError(f"no backend {sorted(missing)} here, only {BACKENDS}")
+
+
+def pytest_generate_tests(metafunc):
+    backends = chosen_backends(metafunc.config)
+    devices = sorted({"cuda" if name == "cuda" else "cpu" for name in backends})
+    for fixture, values in (("backend", backends), ("device", devices)):
+        if fixture in metafunc.fixturenames:
+            marked = [pytest.param(v, marks=[pytest.mark.gpu] * (v == "cuda")) for v in values]
+            metafunc.parametrize(fixture, marked, indirect=True)
+
+
+def pytest_runtest_setup(item):
+    for marker, needed in (("gpu", "cuda"), ("emulator", "cuda_emulated")):
+        if item.get_closest_marker(marker) and needed not in chosen_backends(item.config):
+            pytest.skip(f"needs the {needed} backend")
 
 
 @pytest.fixture(autouse=True)
@@ -13,18 +52,25 @@ def seed():
     torch.manual_seed(0)
 
 
-@pytest.fixture(params=BACKENDS)
+@pytest.fixture
 def backend(request):
     """Runs a test on each kernel library in turn, and gives the device to put tensors on."""
     if request.param == "cuda":
         yield "cuda"
-        return
-    _library.use_kernels(_library.find(f"cpu_{request.param}"))
-    yield "cpu"
-    _library.use_kernels(_library.find(f"cpu_{dn.info().cpu_isa}"))
+    elif request.param == "cuda_emulated":
+        if request.node.get_closest_marker("large"):
+            pytest.skip("too large to emulate")
+        # Each test has its own order of threads and size of GPU, the same on every run.
+        number = zlib.crc32(request.node.name.encode())
+        with emulation.emulate(seed=number, multiprocessors=(1, 3, 132)[number % 3]):
+            yield "cpu"
+    else:
+        _library.use_kernels(_library.find(f"cpu_{request.param}"))
+        yield "cpu"
+        _library.use_kernels(_library.find(f"cpu_{dn.info().cpu_isa}"))
 
 
-@pytest.fixture(params=["cpu", *CUDA])
+@pytest.fixture
 def device(request):
     """Each real device, for tests of what lies above the kernels."""
     return request.param

@@ -1,0 +1,131 @@
+"""What the emulator shows of the CUDA kernels beyond their values, and that it catches bugs."""
+
+import subprocess
+import sys
+
+import emulation
+import pytest
+import torch
+from emulation import ROOT, Mutation, emulate
+from oracle import LAYOUTS
+from test_batch_norm import check as check_batch_norm
+from test_cuda_kernels import SHAPES, backward_into, forward_into
+from test_lrn import check as check_lrn
+
+from torch_dnnl_norm.functional import batch_norm, local_response_norm
+
+BARRIERS = [
+    Mutation(path.name, "__syncthreads();", "", occurrence)
+    for path in sorted((ROOT / "csrc/cuda").iterdir())
+    for occurrence in range(path.read_text().count("__syncthreads();"))
+]
+RESNET_50 = [(64, 112), (256, 56), (64, 56), (512, 28), (128, 28), (1024, 14), (256, 14)]
+RESNET_50 += [(2048, 7), (512, 7)]
+
+pytestmark = pytest.mark.emulator
+
+
+def run_sanitized(*arguments, mutation=None):
+    """Runs pytest on the emulated backend, built with AddressSanitizer."""
+    return subprocess.run(
+        [sys.executable, "-m", "pytest", "-qxs", "--backend=cuda_emulated", *arguments],
+        env=emulation.sanitizer_environment(emulation.build(sanitize=True, mutation=mutation)),
+        cwd=ROOT,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+    )
+
+
+@pytest.mark.parametrize("name", ["test_cuda_kernels.py", "test_batch_norm.py", "test_lrn.py"])
+def test_clean_under_address_sanitizer(name):
+    done = run_sanitized(f"tests/{name}")
+    assert done.returncode == 0, done.stdout[-8000:]
+
+
+@pytest.mark.parametrize(
+    "mutation,test,report",
+    [
+        (Mutation("lrn_registers.cu", "i < ahead) raw", "i <= ahead) raw"), "lrn", "heap-buffer"),
+        (Mutation("lrn_tiles.cu", "at + ahead < tiling.cells", "true"), "lrn", "use-after-poison"),
+    ],
+    ids=["global", "shared"],
+)
+def test_catches_a_wrong_bound(mutation, test, report):
+    done = run_sanitized(f"tests/test_cuda_kernels.py::test_{test}", mutation=mutation)
+    assert f"AddressSanitizer: {report}" in done.stdout, done.stdout[-8000:]
+    assert done.returncode != 0
+
+
+def check_kernels_that_share_memory():
+    for name in ("three channels", "long odd planes"):
+        check_batch_norm("cpu", SHAPES[name], activation="relu")
+    check_lrn("cpu", (1, 2, 40, 41), torch.float32, LAYOUTS["planar"], 3, 0.7, 0.75, 2.0, True)
+
+
+@pytest.mark.parametrize("mutation", BARRIERS, ids=lambda m: f"{m.file}-{m.occurrence}")
+def test_catches_a_removed_barrier(mutation):
+    with emulate():
+        check_kernels_that_share_memory()
+    with emulate(emulation.build(mutation=mutation)), pytest.raises(AssertionError, match="is off"):
+        check_kernels_that_share_memory()
+
+
+@pytest.mark.parametrize(
+    "mutation,error",
+    [
+        (Mutation("apply.cu", "aligned, launch", "aligned || true, launch"), "misaligned address"),
+        (Mutation("apply.cu", "if (args.workspace) ", "if (batch.spots[i].size) "), "diverged"),
+    ],
+    ids=["alignment", "divergence"],
+)
+def test_catches_what_a_gpu_would_not_run(mutation, error):
+    x = torch.randn(65)[1:].view(8, 8)
+    with emulate(emulation.build(mutation=mutation)), pytest.raises(RuntimeError, match=error):
+        forward_into(x, x)
+
+
+def test_same_bits_in_any_order_of_threads():
+    def results(seed, x):
+        with emulate(seed=seed):
+            y = batch_norm(x, None, None, training=True, activation="relu")
+            z = local_response_norm(y.view(len(y), 3, -1), 7)
+            return y, z, *torch.autograd.grad(z, x, z)
+
+    for shape in [(9001, 3), (5, 3, 3001)]:
+        x = torch.randn(shape, requires_grad=True)
+        assert all(map(torch.equal, results(1, x), results(2, x)))
+
+
+def test_failed_launch_raises_and_leaves_the_kernels_usable():
+    with emulate(threads_per_block=128):
+        with pytest.raises(RuntimeError, match="could not run the BatchNorm statistics: invalid"):
+            batch_norm(torch.randn(4, 4), None, None, training=True)
+        with pytest.raises(RuntimeError, match="could not run the LRN: invalid configuration"):
+            local_response_norm(torch.randn(4, 4, 4), 3)
+        check_batch_norm("cpu", (2, 3, 64))
+
+
+@pytest.mark.parametrize("order", [torch.contiguous_format, torch.channels_last], ids=str)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_resnet_layers_fill_an_h100_in_few_launches(dtype, order):
+    for channels, side in RESNET_50:
+        # Never touched, but for the two blocks that run.
+        x, y = (
+            torch.empty(128, channels, side, side, dtype=dtype, memory_format=order) for _ in "xy"
+        )
+        with emulate(multiprocessors=132, outermost_blocks=1) as launches:
+            stats, workspace = forward_into(y, x)
+            forward = launches.copy()
+            backward_into(y, y, x, stats, workspace)
+        for phases in (forward, launches[len(forward) :]):
+            assert len(phases) <= 3
+            for blocks, threads in (phases[0], phases[-1]):
+                # Two blocks of 256 on each multiprocessor have 32 KB in flight there.
+                assert blocks * threads >= 0.95 * 132 * 512, (channels, side)
+
+
+def test_inference_is_one_launch():
+    with emulate() as launches:
+        batch_norm(torch.randn(1, 3, 9, 9), torch.zeros(3), torch.ones(3), activation="relu")
+    assert len(launches) == 1

@@ -1,0 +1,109 @@
+"""How calls on CUDA tensors fit in with streams, graphs and devices."""
+
+import warnings
+
+import pytest
+import torch
+import torch.nn.functional as F
+from oracle import LAYOUTS, assert_near, exact
+
+from torch_dnnl_norm import Algorithm, _library, _routing
+from torch_dnnl_norm.functional import batch_norm, local_response_norm
+
+each_layout = pytest.mark.parametrize("layout", LAYOUTS.values(), ids=LAYOUTS)
+SHAPE = 16, 24, 30, 30
+
+
+def step(x):
+    """Launches every kind of kernel, forward and backward."""
+    x = x.detach().requires_grad_()
+    weight = torch.ones(x.shape[1], device=x.device, requires_grad=True)
+    running = torch.ones(2, x.shape[1], device=x.device)
+    y = batch_norm(x, *running, weight, None, True, activation="relu")
+    y = local_response_norm(y, 5, 0.5)
+    y = local_response_norm(y, 3, 0.5, algorithm=Algorithm.LRN_WITHIN_CHANNEL)
+    return y.detach(), running, *torch.autograd.grad(y, (x, weight), y.detach())
+
+
+def assert_same(actual, expected):
+    assert all(torch.equal(a.cpu(), e.cpu()) for a, e in zip(actual, expected, strict=True))
+
+
+@each_layout
+def test_same_bits_on_every_run(backend, layout):
+    x = layout(torch.randn(SHAPE, device=backend))
+    assert_same(step(x), step(x))
+
+
+@pytest.mark.gpu
+@each_layout
+def test_runs_on_the_current_stream_without_waiting(layout):
+    source = layout(torch.randn(SHAPE, device="cuda"))
+    expected, x, stream = step(source), torch.zeros_like(source), torch.cuda.Stream()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(stream):
+        step(x)  # Fills this stream's memory pool, since growing it may wait.
+        x.clone().copy_(source)
+        torch.cuda._sleep(2 * 10**9)  # About a second. A kernel on another stream would see zeros.
+        awake = stream.record_event()
+        actual = step(x.copy_(source))
+        assert not awake.query()
+    stream.synchronize()
+    assert_same(actual, expected)
+
+
+@pytest.mark.gpu
+@each_layout
+def test_cuda_graph(layout):
+    x, graph = layout(torch.randn(SHAPE, device="cuda")), torch.cuda.CUDAGraph()
+    step(x)
+    with torch.cuda.graph(graph):
+        captured = step(x)
+    for _ in range(2):
+        x.normal_()
+        graph.replay()
+        assert_same(captured, step(x))
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+def test_runs_on_the_inputs_device():
+    x = torch.randn(SHAPE)
+    with torch.cuda.device(0):
+        actual = step(x.to("cuda:1"))
+        assert torch.cuda.current_device() == 0
+    with torch.cuda.device(1):
+        assert_same(actual, step(x.cuda()))
+
+
+@pytest.mark.parametrize("name", ["running_mean", "running_var", "weight", "bias", "residual"])
+def test_tensors_on_different_devices(device, name):
+    x = torch.randn(4, 3, device=device)
+    arguments = {key: torch.ones(3, device=device) for key in ("running_mean", "running_var")}
+    others = ["meta"] if device == "cpu" else ["cpu", "cuda:1"][: torch.cuda.device_count()]
+    for other in others:
+        arguments[name] = torch.ones(x.shape if name == "residual" else 3, device=other)
+        with pytest.raises(RuntimeError, match=f"expected {name} to be on the input's device"):
+            batch_norm(x, **arguments)
+
+
+class PosingAsCuda(torch.Tensor):
+    is_cpu, is_cuda = False, True
+
+
+def test_falls_back_with_one_warning_in_a_build_without_kernels(device, monkeypatch):
+    monkeypatch.setattr(_routing, "HAS_CUDA", False)
+    monkeypatch.setattr(_routing, "_warned_about_cuda", False)
+    x = torch.randn(4, 3, 5, device=device)
+    stock = exact(x)
+    if device == "cpu":
+        monkeypatch.setattr(_routing, "_PLAIN", (*_routing._PLAIN, PosingAsCuda))
+        x = x.as_subclass(PosingAsCuda)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        y, z = batch_norm(x, None, None, training=True), local_response_norm(x, 3)
+    assert len(caught) == 1
+    assert "without CUDA kernels" in str(caught[0].message)
+    assert f"DNNL_NORM_CUDA=1 {_library.REBUILD_COMMAND}" in str(caught[0].message)
+    assert_near(y, F.batch_norm(stock, None, None, training=True))
+    assert_near(z, F.local_response_norm(stock, 3))
