@@ -1,0 +1,32 @@
+# Checks the CUDA kernels on a GPU, with whatever Python it is given and no network:
+#     make gpu-check PYTHON=/path/to/python
+# Each stage also runs alone. The last three use what gpu-build left.
+
+PYTHON ?= python3
+COMPUTE_SANITIZER ?= compute-sanitizer
+
+# Without torch's cache each tensor is an allocation of its own, whose bounds memcheck knows.
+GPU_SANITIZE = PYTORCH_NO_CUDA_MEMORY_CACHING=1 $(COMPUTE_SANITIZER) --error-exitcode 1 \
+	--report-api-errors no --kernel-name kns=dnnl_norm
+GPU_SUBSET = $(PYTHON) -m pytest -q --backend cuda -m "not large" tests/test_cuda_kernels.py
+
+.PHONY: gpu-check gpu-build gpu-test gpu-sanitize gpu-bench
+
+# One after another even under -j, so that nothing disturbs the benchmark.
+gpu-check:
+	for stage in build test sanitize bench; do \
+		$(MAKE) -f $(firstword $(MAKEFILE_LIST)) gpu-$$stage PYTHON="$(PYTHON)" || exit; \
+	done
+
+gpu-build:
+	DNNL_NORM_CUDA=1 $(PYTHON) setup.py build_ext --inplace
+
+gpu-test:
+	$(PYTHON) -m pytest -q --backend cuda -m gpu
+
+gpu-sanitize:
+	$(GPU_SANITIZE) --tool memcheck $(GPU_SUBSET)
+	$(GPU_SANITIZE) --tool racecheck $(GPU_SUBSET) -k "float32 or bfloat16"
+
+gpu-bench:
+	$(PYTHON) -m benchmarks layers lrn --device cuda
