@@ -7,6 +7,7 @@ from . import _checks, _fx, _reference
 from ._enums import Algorithm
 from ._enums import check_activation as _check_activation
 from ._library import ops as _ops
+from ._recompute import current as _recompute_block
 from ._routing import uses_kernels as _uses_kernels
 
 __all__ = ["batch_norm", "local_response_norm"]
@@ -54,6 +55,10 @@ def batch_norm(
     if not _uses_kernels(input, running_mean, running_var, weight, bias, residual):
         _check_reference_tensors(*arguments[:5], residual)
         return _reference.batch_norm(*arguments)
+    if (block := _recompute_block()) is not None:
+        output, stats = _batch_norm_eager(*arguments, inplace)
+        block.offer(output, stats, input, residual, weight, bias, eps, activation, negative_slope)
+        return output
     if inplace and not _torch.compiler.is_compiling():
         return _batch_norm_eager(*arguments, True)[0]
     return _batch_norm(*arguments)

@@ -1,0 +1,91 @@
+"""Memory and time of a training step: stock, converted, and converted with recompute."""
+
+import contextlib
+import copy
+import gc
+from argparse import Namespace
+from collections.abc import Callable
+from functools import partial
+from itertools import accumulate
+
+import torch
+import torchvision
+from torch import Tensor, nn
+
+import torch_dnnl_norm as dn
+
+from . import timing
+
+MODELS = ["mobilenet_v2", "efficientnet_b0", "densenet121", "resnet50"]
+
+
+def allocations(forward: Callable[[], Tensor], device: str) -> tuple[int, int]:
+    """The bytes that a step has allocated when `forward` returns its loss, and at its peak."""
+    gc.collect()
+    if device == "cuda":
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        loss = forward()
+        held = torch.cuda.memory_allocated() - before
+        loss.backward()
+        return held, torch.cuda.max_memory_allocated() - before
+    # The CPU allocator keeps no totals, but reports each allocation and release to the profiler.
+    with torch.autograd.profiler.profile(profile_memory=True) as profile:
+        loss = forward()
+        with torch.autograd.profiler.record_function("between"):
+            pass
+        loss.backward()
+    events = sorted(profile.kineto_results.events(), key=lambda event: event.start_ns())
+    totals = list(accumulate(e.nbytes() if e.name() == "[memory]" else 0 for e in events))
+    return totals[[event.name() for event in events].index("between")], max(totals)
+
+
+def _loss(model: nn.Module, x: Tensor, block: Callable = contextlib.nullcontext) -> Tensor:
+    with block():
+        return model(x).square().mean()
+
+
+def variants(name: str, x: Tensor) -> dict[str, Callable[[], Tensor]]:
+    """The forward passes to compare."""
+    stock = torchvision.models.get_model(name).to(x.device)
+    converted = dn.convert(copy.deepcopy(stock))
+    return {
+        "stock": partial(_loss, stock, x),
+        "converted": partial(_loss, converted, x),
+        "recompute": partial(_loss, converted, x, dn.recompute),
+    }
+
+
+def _step(forward: Callable[[], Tensor]) -> None:
+    forward().backward()
+
+
+def run(args: Namespace) -> dict:
+    batch = 16 if args.device == "cpu" else 64
+    x = torch.randn(batch, 3, 224, 224, device=args.device)
+    results, rows = {}, []
+    for name in [name for name in MODELS if not args.only or name in args.only]:
+        forwards = variants(name, x)
+        # Timing goes first, and leaves the parameters' gradients allocated, as in training.
+        seconds = timing.race({k: partial(_step, f) for k, f in forwards.items()}, args.rounds)
+        results[name] = figures = {}
+        for variant, forward in forwards.items():
+            held, peak = allocations(forward, args.device)
+            figures[variant] = {"held": held, "peak": peak, "seconds": seconds[variant]}
+            ratios = [value / figures["stock"][key] for key, value in figures[variant].items()]
+            rows.append([name, variant, held >> 20, peak >> 20, seconds[variant], *ratios])
+    timing.print_table(
+        f"A float32 training step at batch {batch}. Held is between forward and backward.",
+        [
+            "",
+            "",
+            "held, MiB",
+            "peak, MiB",
+            "step, s",
+            "held / stock",
+            "peak / stock",
+            "step / stock",
+        ],
+        rows,
+    )
+    return results

@@ -1,0 +1,111 @@
+"""Tensors held for backward by our hooks, which must redo autograd's check for in-place changes."""
+
+import abc
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+Hooks = tuple[Callable[[Tensor], Any], Callable[[Any], Tensor]]
+
+
+def is_plain(tensor: Tensor) -> bool:
+    """Whether `tensor` is no more than a strided view of its storage."""
+    return (
+        type(tensor) in (Tensor, torch.nn.Parameter)
+        and tensor.layout is torch.strided
+        and (tensor.is_cpu or tensor.is_cuda)
+        and not (tensor.is_nested or tensor.is_neg())
+        and torch._C._has_storage(tensor)
+    )
+
+
+def _modified(tensor: Tensor, shape: Any, expected: int) -> RuntimeError:
+    return RuntimeError(
+        "one of the variables needed for gradient computation has been modified by an inplace "
+        f"operation: [{tensor.type()} {list(shape)}] is at version {tensor._version}; expected "
+        f"version {expected} instead. Hint: enable anomaly detection to find the operation that "
+        "failed to compute its gradient, with torch.autograd.set_detect_anomaly(True)."
+    )
+
+
+class Watch:
+    """Sees in-place changes to a tensor without keeping its memory alive."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self.shape, self.version = tensor.shape, tensor._version
+        # An alias shares the version counter, and keeps it when its data is replaced.
+        self.alias = tensor.detach()
+        self.alias.data = self.alias.new_empty(0)
+
+    def changed(self) -> bool:
+        return self.alias._version != self.version
+
+    def error(self) -> RuntimeError:
+        return _modified(self.alias, self.shape, self.version)
+
+
+class Saved(abc.ABC):
+    """A tensor that one autograd node saved, and that others may borrow before that node runs."""
+
+    @abc.abstractmethod
+    def changed(self) -> bool:
+        """Whether the original has been changed in place since it was saved."""
+
+    @abc.abstractmethod
+    def borrow(self) -> Tensor:
+        """The tensor, for anyone but the node that saved it."""
+
+    def unpack(self) -> Tensor:
+        return self.borrow()
+
+
+class Stored(Saved):
+    """Kept as autograd would keep it."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        # A node's own output would refer back to the node. A parameter cannot, and sharding
+        # wrappers swap its data between forward and backward.
+        self.tensor = tensor if isinstance(tensor, torch.nn.Parameter) else tensor.detach()
+        self.version = tensor._version
+
+    def changed(self) -> bool:
+        return self.tensor._version != self.version
+
+    def borrow(self) -> Tensor:
+        tensor = self.tensor
+        if self.changed():
+            raise _modified(tensor, () if tensor.is_nested else tensor.shape, self.version)
+        return tensor
+
+
+class Delegated(Saved):
+    """Handed to the hooks that were in force outside ours."""
+
+    def __init__(self, tensor: Tensor, hooks: Hooks) -> None:
+        pack, self.load = hooks
+        self.packed = pack(tensor)
+        self.loaded: Tensor | None = None
+        self.watch = Watch(tensor) if is_plain(tensor) else None
+        self.storage = weakref.ref(tensor.untyped_storage()) if self.watch else None
+
+    def changed(self) -> bool:
+        return self.watch is not None and self.watch.changed()
+
+    def borrow(self) -> Tensor:
+        # Held until its node takes it: some hooks, such as checkpointing's, unpack only once.
+        self.loaded = tensor = self.unpack()
+        return tensor
+
+    def unpack(self) -> Tensor:
+        changed = self.changed()
+        tensor, self.loaded = self.loaded, None
+        if tensor is None:
+            tensor = self.load(self.packed)
+        # A change does no harm if the hooks kept a copy.
+        if changed and self.watch and self.storage and is_plain(tensor):  # noqa: SIM102
+            if tensor.untyped_storage() is self.storage():
+                raise self.watch.error()
+        return tensor
