@@ -1,0 +1,5 @@
+"""BatchNorm over the batches of several processes."""
+
+from .layer import SyncBatchNorm
+
+__all__ = ["SyncBatchNorm"]

@@ -1,0 +1,97 @@
+"""The synchronized phases in standard operators: for double backward, and without our kernels.
+
+They exchange the same values as the kernels do, so ranks need not agree on which of them runs.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from . import exchange
+from .exchange import Peers
+
+
+def _channel_sums(values: Tensor) -> Tensor:
+    return values.sum([0, *range(2, values.dim())], dtype=torch.float64)
+
+
+def widen(tensor: Tensor) -> Tensor:
+    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+
+
+def _spread(vector: Tensor, like: Tensor) -> Tensor:
+    return vector.to(like.dtype).reshape([-1] + [1] * (like.dim() - 2))
+
+
+def _center(input: Tensor, mean: Tensor) -> Tensor:
+    x = widen(input)
+    rounded = mean.to(x.dtype)
+    return x - _spread(rounded, x) - _spread(mean - rounded, x)
+
+
+def local_stats(input: Tensor) -> Tensor:
+    if input.numel() == 0:
+        return input.new_zeros((2, input.size(1)), dtype=torch.float64)
+    variance, mean = torch.var_mean(input.double(), [0, *range(2, input.dim())], correction=0)
+    return torch.stack([mean, variance])
+
+
+def normalize(input: Tensor, stats: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+    """The normalized input, and the inverse standard deviation."""
+    centered, invstd = _center(input, stats[0]), (stats[1] + eps).rsqrt()
+    return centered * _spread(invstd, centered), invstd
+
+
+def preactivation(
+    xhat: Tensor, weight: Tensor | None, bias: Tensor | None, residual: Tensor | None
+) -> Tensor:
+    z = xhat if weight is None else xhat * _spread(weight, xhat)
+    z = z if bias is None else z + _spread(bias, z)
+    return z if residual is None else z + residual
+
+
+def activation_gradient(grad: Tensor, z: Tensor, activation: str, slope: float) -> Tensor:
+    if activation == "relu":
+        return torch.where(z <= 0, 0, grad)
+    if activation == "leaky_relu":
+        return torch.where(z > 0, grad, grad * slope)
+    if activation == "relu6":
+        return torch.where((z <= 0) | (z >= 6), 0, grad)
+    if activation == "hardswish":
+        return torch.where(z <= -3, 0, torch.where(z < 3, grad * (z / 3 + 0.5), grad))
+    sigmoid = z.sigmoid()
+    return grad * sigmoid * (1 + z * (1 - sigmoid))
+
+
+class _Total(torch.autograd.Function):
+    """The sum over all ranks, which is its own adjoint. If it is `known`, nothing is sent."""
+
+    @staticmethod
+    def forward(ctx: Any, local: Tensor, peers: Peers, known: Tensor | None) -> Tensor:
+        ctx.peers = peers
+        return (exchange.total(local, peers) if known is None else known).clone()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        return _Total.apply(grad, ctx.peers, None), None, None
+
+
+def differentiable_stats(input: Tensor, stats: Tensor, count: Tensor, peers: Peers) -> Tensor:
+    """The same values as `stats`, but as a function of every rank's input."""
+    centered = _center(input, stats[0])
+    local = torch.stack([_channel_sums(centered), _channel_sums(centered * centered)]) / count
+    known = torch.stack([torch.zeros_like(stats[0]), stats[1]])
+    offset, square = _Total.apply(local, peers, known)
+    return torch.stack([stats[0] + offset, square - offset * offset])
+
+
+def gradients(
+    g: Tensor, xhat: Tensor, invstd: Tensor, weight: Tensor | None, count: Tensor, peers: Peers
+) -> tuple[Tensor, Tensor]:
+    """The input's gradient, and this rank's sums of g and of g * xhat."""
+    sums = torch.stack([_channel_sums(g), _channel_sums(g * xhat)])
+    recording = torch.is_grad_enabled()
+    means = (_Total.apply(sums, peers, None) if recording else exchange.total(sums, peers)) / count
+    scale = invstd if weight is None else invstd * weight
+    return (g - _spread(means[0], g) - xhat * _spread(means[1], g)) * _spread(scale, g), sums
