@@ -4,6 +4,7 @@
 
 PYTHON ?= python3
 COMPUTE_SANITIZER ?= compute-sanitizer
+GPU_PYTHON = "$$($(PYTHON) -c 'import sys; print(sys.executable)')"
 
 # Without torch's cache each tensor is an allocation of its own, whose bounds memcheck knows.
 GPU_SANITIZE = PYTORCH_NO_CUDA_MEMORY_CACHING=1 $(COMPUTE_SANITIZER) --error-exitcode 1 \
@@ -18,8 +19,11 @@ gpu-check:
 		$(MAKE) -f $(firstword $(MAKEFILE_LIST)) gpu-$$stage PYTHON="$(PYTHON)" || exit; \
 	done
 
+# Builds in place, but from a folder without pyproject.toml, which setuptools before 77 rejects.
 gpu-build:
-	DNNL_NORM_CUDA=1 $(PYTHON) setup.py build_ext --inplace
+	mkdir -p build/gpu
+	ln -sf ../../csrc ../../torch_dnnl_norm build/gpu/
+	DNNL_NORM_CUDA=1 env -C build/gpu $(GPU_PYTHON) ../../setup.py build_ext --inplace
 
 gpu-test:
 	$(PYTHON) -m pytest -q --backend cuda -m gpu
