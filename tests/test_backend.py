@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from model_checks import assert_same_step, randomize, step
 from torch import nn
 from torch._inductor.utils import run_and_get_code
+from torch.autograd import forward_ad
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
@@ -232,6 +233,19 @@ def test_library_models_compile_whole(convert):
     assert calls == [RELU, PLAIN, ADD_RELU, RELU, RELU, RELU, RELU]
 
 
+def test_converted_models_need_no_copies_between_layers():
+    layers = (nn.Conv2d(4, 4, 1), nn.BatchNorm2d(4), nn.ReLU()) * 3
+    targets = []
+
+    def backend(module, inputs):
+        _backend.rewrite(module)
+        targets.extend(node.target for node in module.graph.nodes)
+        return module
+
+    torch.compile(dn.convert(nn.Sequential(*layers)), backend=backend)(images().float())
+    assert targets.count("contiguous") == 1 and targets[-2:] == ["contiguous", "output"]
+
+
 def test_checkpointed_regions_are_fused():
     def function(m, x):
         return checkpoint(lambda x: m.bn(m.conv(x)).relu(), x, use_reentrant=False)
@@ -261,6 +275,17 @@ def test_transforms_are_left_to_stock():
     assert calls == []
 
 
+def test_forward_mode_is_left_to_stock():
+    model, calls, x = randomize(Net(lambda m, x: m.bn(x).relu()).double()).eval(), [], images()
+
+    def tangent(x):
+        with forward_ad.dual_level():
+            return forward_ad.unpack_dual(model(forward_ad.make_dual(x, x.cos()))).tangent
+
+    assert_close(rewritten(tangent, calls)(x), tangent(x))
+    assert calls == []
+
+
 def test_autocast_keeps_stocks_dtypes():
     def function(m, x):
         return (y := m.bn(m.conv(x)).relu()), F.local_response_norm(y, 3), m.bn2(y) + x
@@ -273,7 +298,7 @@ def test_autocast_keeps_stocks_dtypes():
 
 def two_blocks(m, x):
     y = m.bn(m.conv(x)).relu_()
-    return F.relu(m.bn2(m.conv2(y)) + y).mean((2, 3))
+    return F.adaptive_avg_pool2d(F.relu(m.bn2(m.conv2(y)) + y), 1).flatten(1)
 
 
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
@@ -292,6 +317,7 @@ def test_inductor_runs_our_kernels_without_copies(layout, device):
     for arguments, output in zip(updates, convolved, strict=True):
         input, mean, var = arguments.split(", ")[:3]
         assert input == output and mean.startswith("primals") and var.startswith("primals")
+    assert "(100, 25, 5, 1)" not in backward  # No gradient is planar.
     gradients = re.findall(r"(\w+) = (\w+)\[0\]", backward)
     kernels = re.findall(r"(\w+) = torch\.ops\.dnnl_norm\.", backward)
     read = re.findall(r"= torch\.ops\.aten\.convolution_backward\.default\((\w+)", backward)
@@ -305,6 +331,14 @@ def test_inductor_takes_options():
         y, (code,) = run_and_get_code(ours, x)
         assert_close(y, model(x))
         assert "_batch_norm_forward" in code and "assert_size_stride(arg" not in code
+
+
+def test_freezing_still_folds_batch_norm():
+    model, x = randomize(Net(lambda m, x: m.bn(m.conv(x)))).eval(), images().float()
+    with torch.no_grad(), torch._inductor.config.patch(freezing=True):
+        y, (code,) = run_and_get_code(torch.compile(model, backend="dnnl_norm"), x)
+        assert_close(y, model(x))
+    assert "ops.dnnl_norm" not in code
 
 
 def test_entry_point_needs_no_import():

@@ -161,10 +161,11 @@ def test_fx_follows_train_and_eval(build, traced_in_training):
 
 
 def test_fx_of_a_converted_model_is_stocks():
-    model = resnet()
+    model = resnet().eval()
     traced = fx.symbolic_trace(model)
     assert traced.code == fx.symbolic_trace(dn.revert(copy.deepcopy(model))).code
     assert type(traced.bn1) is nn.BatchNorm2d and traced.bn1.weight is model.bn1.weight
+    assert_close(copy.deepcopy(traced)(x := images()), model(x))
 
 
 def test_fx_applies_a_hook_once():
@@ -198,5 +199,6 @@ def test_feature_extractor_on_a_converted_model():
     assert extraction.get_graph_node_names(ours) == extraction.get_graph_node_names(stock)
     names = ["bn1", "layer1.0.add", "layer2"]
     stock, ours = (extraction.create_feature_extractor(model, names) for model in (stock, ours))
+    ours = copy.deepcopy(ours)
     for training in (True, False):
         assert_same_step(stock.train(training), ours.train(training), images().double())

@@ -96,6 +96,10 @@ class _StockLeaves:
         self.previous = previous
         self.classes: dict[str, tuple[type, type]] = {}
 
+    def __reduce__(self) -> Any:
+        # A copy or pickle of the graph comes with its twins, and keeps only the earlier hook.
+        return operator.getitem, ((self.previous,), 0)
+
     def __call__(self, body: list[str]) -> list[str]:
         owner = self.graph.owning_module
         for path, (converted, stock) in self.classes.items():

@@ -7,7 +7,7 @@ import torch
 from torch.fx import GraphModule
 
 from .fusion import fuse, is_replaceable
-from .layout import inductor_options, prefer_channels_last
+from .layout import inductor_options, pool_channels_last, prefer_channels_last
 
 _NAME = "dnnl_norm"
 
@@ -38,6 +38,7 @@ def rewrite(module: GraphModule, choose_layout: bool = True) -> None:
         if choose_layout and part is module:
             prefer_channels_last(part.graph)
         fuse(part.graph)
+        pool_channels_last(part.graph)
         part.graph.lint()
         part.recompile()
 

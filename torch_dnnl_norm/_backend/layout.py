@@ -22,7 +22,7 @@ _ANY_LAYOUT = {
     *(operator.add, operator.iadd, torch.add, "add", "add_", operator.sub),
     *(operator.mul, operator.imul, torch.mul, "mul", "mul_", operator.truediv),
     *(torch.sigmoid, F.sigmoid, "sigmoid", F.hardsigmoid, F.gelu, torch.mean, "mean"),
-    *(F.dropout, F.dropout2d, "size", "dim"),
+    *(F.dropout, F.dropout2d),
 }
 _SWITCHED = "dnnl_norm_channels_last"
 
@@ -77,9 +77,31 @@ def prefer_channels_last(graph: Graph) -> None:
             node.replace_input_with(input, arranged)
 
 
+def pool_channels_last(graph: Graph) -> None:
+    """Restates global average pools so that their gradients are channels-last, as their inputs are.
+
+    Stock's gradient is planar, and our backward would have to transpose it.
+    """
+    for node in list(graph.nodes):
+        if target(node) is not F.adaptive_avg_pool2d:
+            continue
+        input, size = argument(node, 0, "input"), argument(node, 1, "output_size")
+        if size not in (1, (1, 1), [1, 1]) or not nodes.is_plain(value(input)):
+            continue
+        if value(input).dtype != value(node).dtype or value(input).dim() != 4:
+            continue
+        if _SWITCHED in input.meta or nodes.layout_of(input) == torch.channels_last:
+            pixels = nodes.insert(node, input, "permute", input, 0, 2, 3, 1)
+            means = nodes.insert(node, node, "mean", pixels, (1, 2), keepdim=True)
+            node.replace_all_uses_with(nodes.insert(node, node, "permute", means, 0, 3, 1, 2))
+            graph.erase_node(node)
+
+
 def _follow_convolutions(graph: Graph) -> dict[Node, _Switched]:
     switched: dict[Node, _Switched] = {}
     for node in graph.nodes:
+        if nodes.reads_only_metadata(node):
+            continue
         operands = [each for each in node.all_input_nodes if each in switched]
         takes_any = target(node) in _ANY_LAYOUT or nodes.is_activation(node)
         if not takes_any or "out" in node.kwargs:

@@ -28,6 +28,19 @@ _INPLACE_POSITION = {
     F.leaky_relu: 2,
     F.hardtanh: 3,
 }
+_VALUES = (torch.Tensor, torch.SymInt, torch.SymFloat, torch.SymBool, tuple, list)
+_METADATA = (
+    "size",
+    "shape",
+    "dim",
+    "ndim",
+    "numel",
+    "dtype",
+    "device",
+    "layout",
+    "is_cpu",
+    "is_cuda",
+)
 
 
 def target(node: Node) -> Any:
@@ -57,7 +70,12 @@ def is_plain(tensor: Any) -> bool:
 
 def may_change_mode(node: Node) -> bool:
     """A node without a value is there for its effect, such as entering no_grad or autocast."""
-    return not isinstance(value(node), torch.Tensor | torch.SymInt | torch.SymFloat | tuple | list)
+    return target(node) is not getattr and not isinstance(value(node), _VALUES)
+
+
+def reads_only_metadata(node: Node) -> bool:
+    """Whether `node` asks a tensor for something that depends on neither data nor strides."""
+    return (node.args[1] if target(node) is getattr else target(node)) in _METADATA
 
 
 def is_in_place(node: Node) -> bool:
