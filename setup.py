@@ -18,8 +18,10 @@ LIBRARIES = "torch_dnnl_norm._lib"
 FLAGS = ["-O2", "-g0", "-fvisibility=hidden", "-fvisibility-inlines-hidden"]
 # Contraction is off so that an element gets the same bits on every path through a kernel.
 KERNEL_FLAGS = ["-ftree-vectorize", "-ffp-contract=off", "-fno-math-errno", "-fno-trapping-math"]
+EXTRA_KERNEL_FLAGS = os.environ.get("DNNL_NORM_FLAGS", "").split()  # For sanitizers.
 AVX2 = ["-mavx2", "-mfma", "-mf16c"]
-X86_FLAGS = {"avx2": AVX2, "avx512": [*AVX2, "-mavx512f", "-mavx512bw", "-mavx512vl", "-mavx512dq"]}
+AVX512 = [*AVX2, "-mbmi2", "-mavx512f", "-mavx512bw", "-mavx512vl", "-mavx512dq"]
+X86_FLAGS = {"avx2": AVX2, "avx512": AVX512}
 NO_TORCH = """
 torch_dnnl_norm is compiled against the torch that will run it, and found none.
 Install torch 2.11 or later first. With uv, also turn build isolation off:
@@ -106,7 +108,8 @@ def extension_options() -> dict:
     extensions += [
         Extension(
             **library(f"cpu_{isa}", "csrc/cpu/*.cpp"),
-            extra_compile_args=[*FLAGS, *KERNEL_FLAGS, *flags],
+            extra_compile_args=[*FLAGS, *KERNEL_FLAGS, *flags, *EXTRA_KERNEL_FLAGS],
+            extra_link_args=EXTRA_KERNEL_FLAGS,
             language="c++",
         )
         for isa, flags in isa_flags.items()
@@ -115,7 +118,10 @@ def extension_options() -> dict:
         extensions.append(
             CUDAExtension(
                 **library("cuda", "csrc/cuda/*.cu", "csrc/cuda/*.cpp"),
-                extra_compile_args={"cxx": FLAGS, "nvcc": ["-O3", "-Xcompiler=-fvisibility=hidden"]},
+                extra_compile_args={
+                    "cxx": FLAGS,
+                    "nvcc": ["-O3", "-Xcompiler=-fvisibility=hidden"],
+                },
             )
         )
 
@@ -123,7 +129,7 @@ def extension_options() -> dict:
         def build_extension(self, extension: Extension) -> None:
             # The CPU libraries share their sources, so each needs its own folder of objects.
             shared = self.build_temp
-            self.build_temp = os.path.join(shared, torch.__version__, extension.name)
+            self.build_temp = str(ROOT / "build" / "objects" / torch.__version__ / extension.name)
             self.force = True  # ninja knows what is stale; setuptools misses a change of torch.
             try:
                 super().build_extension(extension)

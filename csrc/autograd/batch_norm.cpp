@@ -41,7 +41,7 @@ std::tuple<Tensor, Tensor, Tensor> run_forward(const Tensor& input, const Option
   }
   if (update) {
     return call_operator<batch_norm_update>("dnnl_norm::_batch_norm_update", input, *s.running_mean,
-                                            *s.running_var, s.momentum, weight, bias, residual,
+                                            or_undefined(s.running_var), s.momentum, weight, bias, residual,
                                             s.eps, activation, s.slope, for_backward);
   }
   return call_operator<batch_norm_forward>("dnnl_norm::_batch_norm_forward", input, s.running_mean,
@@ -51,7 +51,7 @@ std::tuple<Tensor, Tensor, Tensor> run_forward(const Tensor& input, const Option
 
 // What forward left for backward. Gradients are in the order input, weight, bias, residual.
 struct Saved {
-  Tensor input, weight, bias, residual, stats, workspace;
+  const Tensor &input, &weight, &bias, &residual, &stats, &workspace;
   double eps, slope;
   Activation activation;
   bool frozen;
@@ -119,6 +119,9 @@ struct Saved {
 };
 
 class BatchNormFunction : public torch::autograd::Function<BatchNormFunction> {
+  // These share one entry of saved_data, because each entry adds to the cost of a small call.
+  static constexpr int64_t kFrozen = 1, kHasBias = 2, kHasResidual = 4, kActivationUnit = 8;
+
  public:
   static constexpr bool is_traceable = true;
 
@@ -135,30 +138,28 @@ class BatchNormFunction : public torch::autograd::Function<BatchNormFunction> {
                             is_gated(s.activation) ? workspace : Tensor()});
     auto& data = ctx->saved_data;
     data["eps"] = s.eps;
-    data["slope"] = s.slope;
-    data["activation"] = std::string(kActivationNames[static_cast<int>(s.activation)]);
-    data["frozen"] = !s.training;
-    data["has_bias"] = bias.has_value();
-    data["has_residual"] = residual.has_value();
+    data["facts"] = static_cast<int64_t>(s.activation) * kActivationUnit + !s.training * kFrozen +
+                    bias.has_value() * kHasBias + residual.has_value() * kHasResidual;
+    if (s.activation == Activation::kLeakyRelu) data["slope"] = s.slope;
     // The workspace is in forward's layout, which a saved-tensor hook may not give back.
-    if (!is_traced(output)) data["strides"] = output.strides();
+    if (is_gated(s.activation) && !is_traced(output)) data["strides"] = output.strides();
     return output;
   }
 
   static variable_list backward(AutogradContext* ctx, variable_list grads) {
     const variable_list t = ctx->get_saved_variables();
-    auto& data = ctx->saved_data;
-    const std::string& name = data["activation"].toStringRef();
+    const auto& data = ctx->saved_data;
+    const int64_t facts = data.at("facts").toInt();
+    const auto activation = static_cast<Activation>(facts / kActivationUnit);
     const auto strides = data.find("strides");
-    const Saved saved{t[0], t[1], t[2], t[3], t[4], t[5],
-                      data.at("eps").toDouble(), data.at("slope").toDouble(),
-                      name == kActivationNames[0] ? Activation::kNone : parse_activation(name),
-                      data.at("frozen").toBool(),
+    const Saved saved{t[0], t[1], t[2], t[3], t[4], t[5], data.at("eps").toDouble(),
+                      activation == Activation::kLeakyRelu ? data.at("slope").toDouble() : 0,
+                      activation, (facts & kFrozen) != 0,
                       strides == data.end() ? std::vector<int64_t>() : strides->second.toIntVector()};
 
     // Autograd numbers only the arguments that were present.
-    std::array<bool, 4> wanted{true, saved.weight.defined(), data.at("has_bias").toBool(),
-                               data.at("has_residual").toBool()};
+    std::array<bool, 4> wanted{true, saved.weight.defined(), (facts & kHasBias) != 0,
+                               (facts & kHasResidual) != 0};
     size_t edge = 0;
     for (bool& flag : wanted) flag = flag && ctx->needs_input_grad(edge++);
 

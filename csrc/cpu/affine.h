@@ -29,12 +29,12 @@ void set_affine(const Table<A>& table, const BatchNormProblem& problem, Range ch
   table.set(kShift, channels, shift);
 }
 
-// The activation's argument, from x - center. `residual` may be null.
-template <class S, class T, class Count>
+// The activation's argument, from x - center.
+template <class S, bool kResidual, class T, class Count>
 DN_INLINE typename S::Value preactivation(typename S::Value centered, const typename S::Value* k,
                                           const T* residual, int64_t index, Count count) {
   const auto z = S::fma(centered, k[kScale], k[kShift]);
-  return residual ? z + S::load(residual + index, count) : z;
+  return kResidual ? z + S::load(residual + index, count) : z;
 }
 
 }  // namespace dnnl_norm::cpu

@@ -8,9 +8,11 @@
 namespace dnnl_norm::cpu {
 namespace {
 
-// g, the gradient at the activation's argument, and x - center.
-template <class T, Activation kAct>
+// g, the gradient at the activation's argument, and x - center. kPlain loops serve the usual
+// training step, with no residual, and so need no tests for what is absent.
+template <class T, Activation kAct, bool kPlain>
 struct GradientTerms {
+  using Element = T;
   using S = Simd<Compute<T>>;
   static constexpr int kRows = kShift + 1;
 
@@ -20,29 +22,32 @@ struct GradientTerms {
 
   DN_INLINE void prefetch(int64_t index) const {
     cpu::prefetch(dy, index);
-    if (x) cpu::prefetch(x, index);
-    if (is_smooth(kAct) && residual) cpu::prefetch(residual, index);
+    if (kPlain || x) cpu::prefetch(x, index);
+    if (is_smooth(kAct) && !kPlain && residual) cpu::prefetch(residual, index);
   }
 
   template <class Count>
   DN_INLINE Pair<S> operator()(int64_t index, const typename S::Value* k, Count count) const {
     auto g = S::load(dy + index, count);
-    const auto centered = x ? S::load(x + index, count) - k[kCenter] : S::broadcast(0);
+    const auto centered = kPlain || x ? S::load(x + index, count) - k[kCenter] : S::broadcast(0);
     if constexpr (is_gated(kAct)) {
       g = gated_gradient<kAct, S>(g, S::from_bits(read_bits(workspace, index)), slope);
     } else if constexpr (is_smooth(kAct)) {
-      g = smooth_gradient<kAct, S>(g, preactivation<S>(centered, k, residual, index, count));
+      const auto z = !kPlain && residual ? preactivation<S, true>(centered, k, residual, index, count)
+                                         : preactivation<S, false>(centered, k, residual, index, count);
+      g = smooth_gradient<kAct, S>(g, z);
     }
     return {g, centered};
   }
 };
 
-template <class T, Activation kAct>
+template <class T, Activation kAct, bool kPlain>
 struct GradientInput {
+  using Element = T;
   using S = Simd<Compute<T>>;
   static constexpr int kRows = kOffset + 1;
 
-  GradientTerms<T, kAct> terms;
+  GradientTerms<T, kAct, kPlain> terms;
   T *dx, *dresidual;
   bool frozen, streaming;
 
@@ -51,10 +56,10 @@ struct GradientInput {
   template <class Count>
   DN_INLINE void operator()(int64_t index, const typename S::Value* k, Count count) const {
     const auto [g, centered] = terms(index, k, count);
-    if (dresidual) S::store(dresidual + index, g, count, streaming);
-    if (!dx) return;
+    if (!kPlain && dresidual) S::store(dresidual + index, g, count, streaming);
+    if (!kPlain && !dx) return;
     const auto result =
-        frozen ? g * k[kScale] : S::fma(centered, k[kTilt], S::fma(g, k[kScale], k[kOffset]));
+        !kPlain && frozen ? g * k[kScale] : S::fma(centered, k[kTilt], S::fma(g, k[kScale], k[kOffset]));
     S::store(dx + index, result, count, streaming);
   }
 };
@@ -89,9 +94,9 @@ class Backward final : public Phases {
     table_.set(kCenter, channels, center);
   }
 
-  void sum(Range channels, int64_t chunk) const override {
-    visit_terms(true, [&](const auto& terms) {
-      sum_tile(terms, partition_, table_, sums_, channels, chunk);
+  void sum(Range channels, int64_t chunk, bool half_pace) const override {
+    visit_terms(args_.input, args_.input && !args_.residual, [&](const auto& terms) {
+      sum_tile(terms, partition_, table_, sums_, channels, chunk, half_pace);
     });
   }
 
@@ -138,27 +143,32 @@ class Backward final : public Phases {
     table_.set(kOffset, channels, offset);
   }
 
-  void map(Range elements, int64_t ahead) const override {
+  void map(Range elements, std::optional<Lookahead> ahead) const override {
     const bool reads_x = !args_.frozen || is_smooth(args_.activation);
-    visit_terms(reads_x, [&](const auto& terms) { map_with(terms, elements, ahead); });
+    const bool plain = !args_.frozen && !args_.residual && !args_.grad_residual;
+    visit_terms(reads_x ? args_.input : nullptr, plain, [&](const auto& terms) {
+      map_with(terms, elements, ahead ? *ahead : Lookahead::near<T>());
+    });
   }
 
  private:
   template <class Visit>
-  void visit_terms(bool reads_x, Visit visit) const {
+  void visit_terms(const void* x, bool plain, Visit visit) const {
     visit_activation(args_.activation, [&](auto tag) {
-      visit(GradientTerms<T, backward_activation(tag())>{
-          static_cast<const T*>(args_.grad_output),
-          reads_x ? static_cast<const T*>(args_.input) : nullptr,
-          static_cast<const T*>(args_.residual), args_.workspace, static_cast<A>(args_.slope)});
+      const auto with = [&](auto is_plain) {
+        visit(GradientTerms<T, backward_activation(decltype(tag)::value), is_plain()>{
+            static_cast<const T*>(args_.grad_output), static_cast<const T*>(x),
+            static_cast<const T*>(args_.residual), args_.workspace, static_cast<A>(args_.slope)});
+      };
+      plain ? with(std::true_type{}) : with(std::false_type{});
     });
   }
 
-  template <Activation kAct>
-  void map_with(const GradientTerms<T, kAct>& terms, Range elements, int64_t ahead) const {
-    const GradientInput<T, kAct> gradient{terms, static_cast<T*>(args_.grad_input),
-                                          static_cast<T*>(args_.grad_residual), args_.frozen,
-                                          streaming_};
+  template <Activation kAct, bool kPlain>
+  void map_with(const GradientTerms<T, kAct, kPlain>& terms, Range elements, Lookahead ahead) const {
+    const GradientInput<T, kAct, kPlain> gradient{terms, static_cast<T*>(args_.grad_input),
+                                                  static_cast<T*>(args_.grad_residual),
+                                                  args_.frozen, streaming_};
     map_run(gradient, partition_, table_, elements, ahead);
   }
 

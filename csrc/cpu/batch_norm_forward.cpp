@@ -8,10 +8,11 @@
 namespace dnnl_norm::cpu {
 namespace {
 
-// Deviations from a pivot, in double.
-template <class T>
+// Deviations from a pivot, in precision A.
+template <class T, class A>
 struct Deviations {
-  using S = Simd<double>;
+  using Element = T;
+  using S = Simd<A>;
   static constexpr int kRows = 1;
 
   const T* x;
@@ -19,14 +20,15 @@ struct Deviations {
   DN_INLINE void prefetch(int64_t index) const { cpu::prefetch(x, index); }
 
   template <class Count>
-  DN_INLINE Pair<S> operator()(int64_t index, const S::Value* pivot, Count count) const {
-    const S::Value deviation = S::load(x + index, count) - *pivot;
+  DN_INLINE Pair<S> operator()(int64_t index, const typename S::Value* pivot, Count count) const {
+    const auto deviation = S::load(x + index, count) - *pivot;
     return {deviation, deviation};
   }
 };
 
-template <class T, Activation kAct>
+template <class T, Activation kAct, bool kResidual>
 struct Apply {
+  using Element = T;
   using S = Simd<Compute<T>>;
   static constexpr int kRows = kShift + 1;
 
@@ -38,12 +40,12 @@ struct Apply {
 
   DN_INLINE void prefetch(int64_t index) const {
     cpu::prefetch(x, index);
-    if (residual) cpu::prefetch(residual, index);
+    if (kResidual) cpu::prefetch(residual, index);
   }
 
   template <class Count>
   DN_INLINE void operator()(int64_t index, const typename S::Value* k, Count count) const {
-    const auto z = preactivation<S>(S::load(x + index, count) - k[kCenter], k, residual, index, count);
+    const auto z = preactivation<S, kResidual>(S::load(x + index, count) - k[kCenter], k, residual, index, count);
     if constexpr (is_gated(kAct)) {
       if (workspace) write_bits<S::kLanes>(workspace, index, S::to_bits(gate<kAct, S>(z)), count);
     }
@@ -61,32 +63,39 @@ class Forward final : public Phases {
     const int64_t numel = args.shape.numel();
     const bool computes_stats = !args.mean.data;
     if (computes_stats) {
-      pivots_ = {context, partition_, 1};
+      means_ = {context, partition_, 1};
       sums_ = {context, partition_};
     }
-    if (args.output) {
-      table_ = {context, partition_, kShift + 1};
-      streaming_ = args.output != args.input && args.output != args.residual &&
-                   should_stream(args.output, numel * sizeof(T), context.threads);
-    }
+    table_ = {context, partition_, kShift + 1};
+    streaming_ = args.output != args.input && args.output != args.residual &&
+                 should_stream(args.output, numel * sizeof(T), context.threads);
     if (args.workspace) {
       std::fill(args.workspace + numel / 8, args.workspace + workspace_bytes(numel), 0);
     }
     run_phases(context, partition_, *this, computes_stats, args.output);
   }
 
+  // A channel's pivot is the median of three of its elements, so that it is seldom an outlier.
   void prepare(Range channels) const override {
-    Block<double> pivots;
-    for (int64_t c = 0; c < channels.size(); ++c) {
-      const double first = widen(x_[(channels.begin + c) * args_.shape.inner]);
-      pivots[c] = std::isfinite(first) ? first : 0;
-    }
-    pivots_.set(0, channels, pivots);
+    const auto [outer, all_channels, inner] = args_.shape;
+    const T* const first = x_ + channels.begin * inner;
+    const T* const middle = first + outer / 2 * all_channels * inner + inner / 2;
+    const T* const last = first + (outer - 1) * all_channels * inner + inner * 2 / 3;
+    Block<A> pivots;
+    const auto choose = [&](int64_t step) DN_LAMBDA {
+      for (int64_t c = 0; c < channels.size(); ++c) {
+        const A a = widen(first[c * step]), b = widen(middle[c * step]), z = widen(last[c * step]);
+        const A median = std::max(std::min(a, b), std::min(std::max(a, b), z));
+        pivots[c] = median - median == 0 ? median : 0;
+      }
+    };
+    inner == 1 ? choose(1) : choose(inner);
+    table_.set(kCenter, channels, pivots);
   }
 
-  void sum(Range channels, int64_t chunk) const override {
+  void sum(Range channels, int64_t chunk, bool half_pace) const override {
     if constexpr (sizeof(T) > 1) {
-      sum_tile(Deviations<T>{x_}, partition_, pivots_, sums_, channels, chunk);
+      sum_tile(Deviations<T, A>{x_}, partition_, table_, sums_, channels, chunk, half_pace);
     }
   }
 
@@ -106,43 +115,65 @@ class Forward final : public Phases {
     if (args_.output) set_affine(table_, args_, channels, mean, variance);
   }
 
-  void map(Range elements, int64_t ahead) const override {
+  void map(Range elements, std::optional<Lookahead> ahead) const override {
     visit_activation(args_.activation, [&](auto tag) {
       if constexpr (sizeof(T) > 1 || tag() <= Activation::kLeakyRelu) {
-        const Apply<T, tag()> apply{x_,
-                                    static_cast<const T*>(args_.residual),
-                                    static_cast<T*>(args_.output),
-                                    args_.workspace,
-                                    static_cast<A>(args_.slope),
-                                    streaming_};
-        map_run(apply, partition_, table_, elements, ahead);
+        const Lookahead lookahead = ahead ? *ahead : Lookahead::near<T>();
+        args_.residual ? apply<tag(), true>(elements, lookahead)
+                       : apply<tag(), false>(elements, lookahead);
       }
     });
   }
 
  private:
-  // A channel's pivot is its first element. If that is an outlier, taking the variance from the
-  // sums cancels; the channel is then summed again, around the mean that they gave.
-  void find_moments(Range channels, double* __restrict mean, double* __restrict variance) const {
-    constexpr double kMostCancellation = std::is_same_v<T, double> ? 0x1p8 : 0x1p16;
-    const double per_element = 1 / static_cast<double>(args_.shape.per_channel());
-    Block<double> pivots;
-    for (int64_t c = 0; c < channels.size(); ++c) pivots[c] = pivots_.get(0, channels.begin + c);
-    for (bool first_try = true;; first_try = false) {
-      sums_.add_chunks(channels, mean, variance);
-      int64_t cancelled = 0;
-      for (int64_t c = 0; c < channels.size(); ++c) {
-        const double offset = mean[c] * per_element;
-        const double spread = variance[c] * per_element - offset * offset;
-        const bool cancels = offset * offset > kMostCancellation * spread;
-        mean[c] = pivots[c] + offset;
-        variance[c] = spread < 0 ? 0 : spread;
-        pivots[c] = cancels ? mean[c] : pivots[c];
-        cancelled += cancels;
+  template <Activation kAct, bool kResidual>
+  void apply(Range elements, Lookahead ahead) const {
+    const Apply<T, kAct, kResidual> map{x_,
+                                        static_cast<const T*>(args_.residual),
+                                        static_cast<T*>(args_.output),
+                                        args_.workspace,
+                                        static_cast<A>(args_.slope),
+                                        streaming_};
+    map_run(map, partition_, table_, elements, ahead);
+  }
+
+  // Where the pivot was far from the mean, the variance cancels; and squares can overflow. Those
+  // channels are summed again in double, around the mean that the first try found.
+  void find_moments(Range channels, double* mean, double* variance) const {
+    Block<double> pivots, offsets;
+    const int64_t count = channels.size();
+    for (int64_t c = 0; c < count; ++c) pivots[c] = table_.get(kCenter, channels.begin + c);
+    moments_around(pivots, channels, offsets, mean, variance);
+    const auto is_sound = [&](int64_t c) {
+      return (offsets[c] * offsets[c] <= 12 * variance[c]) & (variance[c] < HUGE_VAL);
+    };
+    int64_t sound = 0;
+    for (int64_t c = 0; c < count; ++c) sound += is_sound(c);
+    if constexpr (sizeof(T) > 1) {
+      if (sound == count) return;
+      for (int64_t c = 0; c < count; ++c) pivots[c] = std::isfinite(mean[c]) ? mean[c] : pivots[c];
+      means_.set(0, channels, pivots);
+      for (int64_t chunk = 0; chunk < partition_.chunks; ++chunk) {
+        sum_tile(Deviations<T, double>{x_}, partition_, means_, sums_, channels, chunk, false);
       }
-      if (!cancelled || !first_try) return;
-      pivots_.set(0, channels, pivots);
-      for (int64_t chunk = 0; chunk < partition_.chunks; ++chunk) sum(channels, chunk);
+      Block<double> unused, better_mean, better_variance;
+      moments_around(pivots, channels, unused, better_mean, better_variance);
+      for (int64_t c = 0; c < count; ++c) {
+        if (is_sound(c)) continue;  // Its bits must not depend on which channels share its block.
+        mean[c] = better_mean[c];
+        variance[c] = better_variance[c] < 0 ? 0 : better_variance[c];
+      }
+    }
+  }
+
+  void moments_around(const double* pivots, Range channels, double* __restrict offsets,
+                      double* __restrict mean, double* __restrict variance) const {
+    const double per_element = 1 / static_cast<double>(args_.shape.per_channel());
+    sums_.add_chunks(channels, offsets, variance);
+    for (int64_t c = 0; c < channels.size(); ++c) {
+      offsets[c] *= per_element;
+      mean[c] = pivots[c] + offsets[c];
+      variance[c] = variance[c] * per_element - offsets[c] * offsets[c];
     }
   }
 
@@ -162,7 +193,7 @@ class Forward final : public Phases {
   const BatchNormForward& args_;
   const Partition partition_;
   const T* const x_;
-  Table<double> pivots_;
+  Table<double> means_;
   PartialSums sums_;
   Table<A> table_;
   bool streaming_ = false;

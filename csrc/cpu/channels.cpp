@@ -38,9 +38,13 @@ void Table<A>::set(int index, Range channels, const A* values) const {
   using S = Simd<A>;
   A* const start = data_ + index * pitch_;
   A* to = start + channels.begin * repeat_;
-  if (repeat_ == 1) {
-    std::copy_n(values, channels.size(), to);
-  } else {
+  Block<A> copies;
+  A* const clean = repeat_ == 1 ? to : copies;
+  for (int64_t c = 0; c < channels.size(); ++c) {  // pack() needs NaNs without a payload.
+    clean[c] = values[c] == values[c] ? values[c] : std::numeric_limits<A>::quiet_NaN();
+  }
+  if (repeat_ > 1) {
+    values = copies;
     // Whole vectors, each overwriting the last one's excess, while they stay within the block.
     A* const end = start + channels.end * repeat_;
     for (; to + kMaxLanes <= end; to += repeat_, ++values) {

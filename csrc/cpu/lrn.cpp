@@ -8,12 +8,6 @@ namespace {
 
 using Box = LrnTiling::Box;
 
-template <int kLanes, class Visit>
-DN_INLINE void for_each_vector(int64_t begin, int64_t end, Visit visit) {
-  for (; begin + kLanes <= end; begin += kLanes) visit(begin, Full{});
-  if (begin < end) visit(begin, static_cast<int>(end - begin));
-}
-
 // A window's sum along one axis of a buffer. It is summed afresh for each element: a running sum
 // would lose the small values next to a large one.
 template <class A>
@@ -21,14 +15,15 @@ struct Window {
   const A* first;
   int64_t pitch, taps;
 
-  DN_INLINE typename Simd<A>::Value operator()(int64_t slot) const {
+  template <class B>
+  DN_INLINE B at(int64_t slot) const {
     const A* from = first + slot;
-    auto sum = Simd<A>::load(from);
+    B sum = B::load(from);
     int64_t left = taps - 1;
     for (; left >= 2; left -= 2, from += 2 * pitch) {
-      sum += Simd<A>::load(from + pitch) + Simd<A>::load(from + 2 * pitch);
+      sum = sum + (B::load(from + pitch) + B::load(from + 2 * pitch));
     }
-    return left ? sum + Simd<A>::load(from + pitch) : sum;
+    return left ? sum + B::load(from + pitch) : sum;
   }
 };
 
@@ -51,10 +46,11 @@ Window<A> sum_leading_axes(const LrnTiling& tiling, const Box& box, bool mirrore
     }
     const Window<A> sum = window(a);
     A* const to = spare + (a - 1) % 2 * tiling.buffer_size();
-    for (int64_t slot = span.begin / Simd<A>::kLanes * Simd<A>::kLanes; slot < span.end;
-         slot += Simd<A>::kLanes) {
-      Simd<A>::store(to + slot, sum(slot));
-    }
+    constexpr int kLanes = Simd<A>::kLanes;
+    for_each_batch<A>(span.begin / kLanes * kLanes, round_up(span.end, kLanes),
+                      [&](auto batch, int64_t slot, auto) DN_LAMBDA {
+                        sum.template at<decltype(batch)>(slot).store(to + slot);
+                      });
     values = to;
   }
   return window(last);
@@ -64,7 +60,6 @@ Window<A> sum_leading_axes(const LrnTiling& tiling, const Box& box, bool mirrore
 template <class T, Exponent kKind>
 class Worker {
   using A = Compute<T>;
-  using S = Simd<A>;
 
  public:
   static int64_t scratch_size(const Lrn& args, const LrnTiling& tiling) {
@@ -112,71 +107,81 @@ class Worker {
   const T* dy() const { return static_cast<const T*>(args_.grad_output); }
 
   void square(const Box& box) const {
-    tiling_.for_each_run(box, [x = x(), squares = squares_](int64_t at, int64_t slot, int64_t length)
-                                  DN_LAMBDA {
-      for_each_vector<S::kLanes>(0, length, [&](int64_t j, auto count) DN_LAMBDA {
-        const auto value = S::load(x + at + j, count);
-        S::store(squares + slot + j, value * value, count);
+    const T* const x = this->x();
+    A* const squares = squares_;
+    tiling_.for_each_run(box, [&](int64_t at, int64_t slot, int64_t length) DN_LAMBDA {
+      for_each_batch<A>(0, length, [&](auto batch, int64_t j, auto count) DN_LAMBDA {
+        batch = batch.load(x + at + j, count);
+        (batch * batch).store(squares + slot + j, count);
       });
     });
   }
 
-  // Returns a function from a slot to d^-beta and 1 / d.
+  // Returns a function from a Batch and a slot to d^-beta and 1 / d.
   auto denominators(const Box& box) const {
-    return [sum = sum_leading_axes(tiling_, box, false, squares_, spare_), power = power_,
-            alpha = S::broadcast(args_.alpha), k = S::broadcast(args_.k)](int64_t slot)
-               DN_LAMBDA { return power(S::fma(sum(slot), alpha, k)); };
+    const Window<A> sum = sum_leading_axes(tiling_, box, false, squares_, spare_);
+    const auto alpha = static_cast<A>(args_.alpha), k = static_cast<A>(args_.k);
+    return [=, power = power_](auto batch, int64_t slot) DN_LAMBDA {
+      using B = decltype(batch);
+      return power(fma(sum.template at<B>(slot), B::broadcast(alpha), B::broadcast(k)));
+    };
   }
 
-  // Stores value(offset in the tensor, slot, count) throughout the box. Whole lines may stream.
+  // Stores value(batch, offset in the tensor, slot, count) throughout the box.
   template <class Value>
   DN_INLINE void write(const Box& box, const Value value) const {
     constexpr int64_t kLine = 64 / sizeof(T);
     T* const result = static_cast<T*>(args_.result);
     tiling_.for_each_run(box, [&](int64_t at, int64_t slot, int64_t length) DN_LAMBDA {
       const int64_t end = at + length, shift = slot - at;
+      // Only whole lines stream.
       const bool streams = streaming_ && (length >= 16 * kLine || (at | length) % kLine == 0);
-      const int64_t cuts[] = {at, streams ? round_up(at, kLine) : end,
-                              streams ? end / kLine * kLine : end, end};
-#pragma GCC unroll 1
-      for (int part = 0; part < 3; ++part) {
-        for_each_vector<S::kLanes>(cuts[part], cuts[part + 1], [&](int64_t i, auto count) DN_LAMBDA {
-          S::store(result + i, value(i, i + shift, count), count, part == 1);
+      const int64_t lines_begin = streams ? round_up(at, kLine) : at;
+      const int64_t lines_end = streams ? end / kLine * kLine : at;
+      for (int64_t from = at, to; from < end; from = to) {
+        to = from < lines_begin ? lines_begin : from < lines_end ? lines_end : end;
+        for_each_batch<A>(from, to, [&](auto batch, int64_t i, auto count) DN_LAMBDA {
+          value(batch, i, i + shift, count).store(result + i, count, to == lines_end);
         });
       }
     });
   }
 
   void write_output(const Box& box, int64_t ahead) const {
-    write(box, [x = x(), ahead, denominator = denominators(box)](int64_t i, int64_t slot, auto count)
-                   DN_LAMBDA {
-                     prefetch(x, i + ahead);
-                     return S::load(x + i, count) * denominator(slot).power;
-                   });
+    const T* const x = this->x();
+    const auto denominator = denominators(box);
+    write(box, [&](auto batch, int64_t i, int64_t slot, auto count) DN_LAMBDA {
+      batch.prefetch(x, i + ahead);
+      return denominator(batch, slot).power * batch.load(x + i, count);
+    });
   }
 
   // scaled = dy d^-beta, and shares = scaled x / d.
   void find_shares(const Box& box, int64_t ahead) const {
-    tiling_.for_each_run(box, [x = x(), dy = dy(), scaled = scaled_, shares = shares_, ahead,
-                               denominator = denominators(box)](int64_t at, int64_t slot,
-                                                                int64_t length) DN_LAMBDA {
-      for_each_vector<S::kLanes>(0, length, [&](int64_t j, auto count) DN_LAMBDA {
-        prefetch(x, at + j + ahead);
-        const auto d = denominator(slot + j);
-        const auto value = S::load(dy + at + j, count) * d.power;
-        S::store(scaled + slot + j, value);
-        S::store(shares + slot + j, value * (S::load(x + at + j, count) * d.reciprocal), count);
+    const T *const x = this->x(), *const dy = this->dy();
+    A *const scaled = scaled_, *const shares = shares_;
+    const auto denominator = denominators(box);
+    tiling_.for_each_run(box, [&](int64_t at, int64_t slot, int64_t length) DN_LAMBDA {
+      for_each_batch<A>(0, length, [&](auto batch, int64_t j, auto count) DN_LAMBDA {
+        batch.prefetch(x, at + j + ahead);
+        const auto d = denominator(batch, slot + j);
+        batch = batch.load(dy + at + j, count) * d.power;
+        batch.store(scaled + slot + j);
+        (batch * (batch.load(x + at + j, count) * d.reciprocal)).store(shares + slot + j, count);
       });
     });
   }
 
   void write_gradient(const Box& box, int64_t ahead) const {
-    write(box, [x = x(), dy = dy(), scaled = scaled_, ahead,
-                factor = S::broadcast(-2 * args_.alpha * args_.beta),
-                sum = sum_leading_axes(tiling_, box, true, shares_, spare_)](
-                   int64_t i, int64_t slot, auto count) DN_LAMBDA {
-      prefetch(dy, i + ahead);
-      return S::fma(S::load(x + i, count) * factor, sum(slot), S::load(scaled + slot));
+    const T *const x = this->x(), *const dy = this->dy();
+    const A* const scaled = scaled_;
+    const auto factor = static_cast<A>(-2 * args_.alpha * args_.beta);
+    const Window<A> sum = sum_leading_axes(tiling_, box, true, shares_, spare_);
+    write(box, [&](auto batch, int64_t i, int64_t slot, auto count) DN_LAMBDA {
+      using B = decltype(batch);
+      B::prefetch(dy, i + ahead);
+      return fma(B::load(x + i, count) * B::broadcast(factor), sum.template at<B>(slot),
+                 B::load(scaled + slot));
     });
   }
 

@@ -4,7 +4,7 @@
 #include <algorithm>
 #include <cmath>
 
-#include "cpu/simd.h"
+#include "cpu/batch.h"
 
 namespace dnnl_norm::cpu {
 
@@ -16,8 +16,9 @@ class InversePower {
   using Value = typename S::Value;
 
  public:
+  template <class B>
   struct Result {
-    Value power, reciprocal;
+    B power, reciprocal;
   };
 
   explicit InversePower(double beta)
@@ -27,42 +28,59 @@ class InversePower {
         highest_(static_cast<A>(std::exp2(0.8 * S::kExponentBias / std::max(1.0, std::abs(beta))))),
         lowest_(1 / highest_) {}
 
-  DN_INLINE Result operator()(Value d) const {
-    const Result result = approximate(d);
-    const unsigned ordinary =
-        S::to_bits(S::both(S::less(S::broadcast(lowest_), d), S::less(d, S::broadcast(highest_))));
-    if (__builtin_expect(ordinary == S::kAllLanes, 1)) return result;
-    return {mend(result.power, d, ordinary, beta_), mend(result.reciprocal, d, ordinary, 1)};
+  template <int N>
+  DN_INLINE Result<Batch<A, N>> operator()(const Batch<A, N>& d) const {
+    auto all = ordinary(d.part[0]);
+#pragma GCC unroll 4
+    for (int n = 1; n < N; ++n) all = S::both(all, ordinary(d.part[n]));
+    if (__builtin_expect(S::to_bits(all) == S::kAllLanes, 1)) return approximate(d);
+    const InversePower copy = *this;  // Keeps this one's address from escaping.
+    return {d.map([&](Value part) DN_LAMBDA { return copy.carefully(part).power; }),
+            d.map([&](Value part) DN_LAMBDA { return copy.carefully(part).reciprocal; })};
   }
 
  private:
-  static __attribute__((noinline, cold)) Value mend(Value power, Value d, unsigned ordinary,
-                                                    double beta) {
-    for (int lane = 0; lane < S::kLanes; ++lane) {
-      if (!(ordinary >> lane & 1)) power[lane] = static_cast<A>(std::pow(double{d[lane]}, -beta));
-    }
-    return power;
+  DN_INLINE typename S::Mask ordinary(Value d) const {
+    return S::both(S::less(S::broadcast(lowest_), d), S::less(d, S::broadcast(highest_)));
   }
 
-  // Right to a few ulps for d between lowest_ and highest_.
-  DN_INLINE Result approximate(Value d) const {
-    const Value one = S::broadcast(1);
+  // An ordinary lane gets the same bits as it would among ordinary neighbours.
+  __attribute__((noinline, cold)) Result<Value> carefully(Value d) const {
+    const auto rough = approximate(Batch<A, 1>{{d}});
+    Result<Value> result{rough.power.part[0], rough.reciprocal.part[0]};
+    for (int lane = 0; lane < S::kLanes; ++lane) {
+      if (lowest_ < d[lane] && d[lane] < highest_) continue;
+      result.power[lane] = static_cast<A>(std::pow(double{d[lane]}, -beta_));
+      result.reciprocal[lane] = 1 / d[lane];
+    }
+    return result;
+  }
+
+  // Right to a few ulps for an ordinary d.
+  template <class B>
+  DN_INLINE Result<B> approximate(const B& d) const {
+    const auto invert = [](Value x) DN_LAMBDA { return A(1) / x; };
+    const auto root = [](Value x) DN_LAMBDA { return S::sqrt(x); };
     if constexpr (kKind == Exponent::kThreeQuarters && S::kIsFloat) {
-      // With q near d^-1/4 and e = 1 - d q^4, d^-3/4 = q^3 (1 - e)^-3/4.
-      const Value q = S::rough_rsqrt(d * S::rough_rsqrt(d)), q2 = q * q, q3 = q2 * q, q4 = q2 * q2;
-      const Value e = S::fma(-d, q4, one);
-      const Value series = e * S::fma(e, S::broadcast(21.f / 32), S::broadcast(0.75f));
-      return {S::fma(q3, series, q3), S::fma(q4, S::fma(e, e, e), q4)};
+      // With q near d^-1/4 and e = d q^4 - 1, d^-3/4 = q^3 (1 + e)^-3/4.
+      const auto rsqrt = [](Value x) DN_LAMBDA { return S::rough_rsqrt(x); };
+      const B q = (d * d.map(rsqrt)).map(rsqrt), q2 = q * q, q3 = q2 * q, q4 = q2 * q2;
+      const B e = fma(d, q4, B::broadcast(-1));
+      if constexpr (S::kRoughBits >= 14) {  // Then e^2 is below the rounding error.
+        return {q3 * fma(e, B::broadcast(-0.75f), B::broadcast(1)),
+                q4 * fma(e, B::broadcast(-1), B::broadcast(1))};
+      }
+      const B series = e * fma(e, B::broadcast(21.f / 32), B::broadcast(-0.75f));
+      return {fma(q3, series, q3), fma(q4, e * (e + B::broadcast(-1)), q4)};
     } else if constexpr (kKind == Exponent::kThreeQuarters) {
-      const Value reciprocal = one / d;
-      return {S::sqrt(S::sqrt(d)) * reciprocal, reciprocal};
+      return {d.map(root).map(root) * d.map(invert), d.map(invert)};
     } else if constexpr (kKind == Exponent::kHalf) {
-      const Value power = one / S::sqrt(d);
+      const B power = d.map(root).map(invert);
       return {power, power * power};
     } else if constexpr (kKind == Exponent::kOne) {
-      return {one / d, one / d};
+      return {d.map(invert), d.map(invert)};
     } else {
-      return {general(d), one / d};
+      return {d.map([&](Value x) DN_LAMBDA { return general(x); }), d.map(invert)};
     }
   }
 

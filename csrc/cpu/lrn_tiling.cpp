@@ -59,7 +59,7 @@ int64_t LrnTiling::volume() const {
 
 void LrnTiling::choose_tile(int64_t numel, bool in_place) {
   const int64_t kFirstLevel = KNOB("L1", 2048), kSecondLevel = KNOB("L2", 24576);  // Elements that suit those caches.
-  const int64_t kRun = KNOB("LRUN", 512);  // Contiguous elements that memory serves at full speed.
+  const int64_t kRun = KNOB("LRUN", 4096);  // Contiguous elements that memory serves at full speed.
   const int64_t budget = std::clamp(numel / (4 * tasks_), kFirstLevel, kSecondLevel);
   axes_[0].tile = 1;
 

@@ -1,8 +1,6 @@
 // How work is spread over threads, and when stores should bypass the cache.
 #pragma once
 
-#include <unistd.h>
-
 #include <algorithm>
 #include <cstdlib>
 
@@ -17,6 +15,23 @@ struct Range {
   int64_t begin, end;
 
   int64_t size() const { return end - begin; }
+};
+
+// What to prefetch while working on element i. At half pace, two passes share one stretch.
+struct Lookahead {
+  int64_t offset;
+  bool half_pace = false;
+
+  // For data that is read in order, straight from memory.
+  template <class T>
+  static Lookahead near() {
+    return {2048 / static_cast<int64_t>(sizeof(T))};
+  }
+
+  // While working from `start` on, at half pace from `target` on.
+  static Lookahead halfway(int64_t start, int64_t target) { return {target - (start >> 1), true}; }
+
+  DN_INLINE int64_t operator()(int64_t i) const { return (i >> int{half_pace}) + offset; }
 };
 
 // Piece `index` of [0, total) cut into `pieces`, at multiples of `unit`.
@@ -42,19 +57,11 @@ void run_tasks(Context& context, int count, const Body& body) {
   context.run_tasks(count, task, &body);
 }
 
-inline int64_t last_level_cache_bytes() {
-#ifdef _SC_LEVEL3_CACHE_SIZE
-  static const int64_t reported = sysconf(_SC_LEVEL3_CACHE_SIZE);
-  if (reported > 0) return reported;
-#endif
-  return int64_t{32} << 20;
-}
-
-// Streaming saves reading an output's lines before they are written. It pays when the output would
-// not stay in this process's share of the cache anyway.
+// Streaming saves reading an output's lines before they are written. It pays once the output is
+// well past the cores' own caches: a shared last level is little quicker than memory.
 inline bool should_stream(const void* output, int64_t bytes, int threads) {
-  const int64_t cache = std::min(last_level_cache_bytes(), (int64_t{16} << 20) * threads);
-  return bytes >= cache / KNOB("SD", 4) && reinterpret_cast<uintptr_t>(output) % 64 == 0;
+  const int64_t cached = std::clamp(2 * threads, 4, 32) * (int64_t{1} << 20);
+  return bytes >= cached && reinterpret_cast<uintptr_t>(output) % 64 == 0;
 }
 
 }  // namespace dnnl_norm::cpu

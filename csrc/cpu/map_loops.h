@@ -3,7 +3,7 @@
 // They step through memory in aligned vectors whatever the shape, so stores can stream and
 // workspace bits fill whole bytes. Only the two ends of a run are partial.
 //
-// `Map` has S, kRows and prefetch(index) as the Terms of sum_loops.h do, and an
+// `Map` has Element, S, kRows and prefetch(index) as the Terms of sum_loops.h do, and an
 // operator()(index, coefficients, count) that writes a vector's results.
 #pragma once
 
@@ -45,23 +45,39 @@ __attribute__((noinline)) void map_edge(const Map& map, const Partition& partiti
   }
 }
 
+// Visits the whole vectors from the aligned `i` up to `end`, and returns where it stopped.
+template <class Map, class Visit>
+DN_INLINE int64_t map_vectors(const Map& map, int64_t i, int64_t end, Lookahead ahead, Visit visit) {
+  constexpr int kLanes = Map::S::kLanes, kLine = 64 / sizeof(typename Map::Element);
+  // The masks change nothing, but let the compiler drop the shifts of workspace bits.
+  for (; i + 2 * kLanes <= end; i += 2 * kLanes) {
+    map.prefetch(ahead(i));
+    if (kLanes == kLine && !ahead.half_pace) map.prefetch(ahead(i + kLanes));
+    visit(i & -kLanes);
+    visit((i & -kLanes) + kLanes);
+  }
+  if (i + kLanes > end) return i;
+  map.prefetch(ahead(i));
+  visit(i & -kLanes);
+  return i + kLanes;
+}
+
 template <class Map, class A>
 void map_planes(const Map map, const Partition& partition, const Table<A> table, const Range run,
-                int64_t ahead) {
+                const Lookahead ahead) {
   using S = typename Map::S;
   const int64_t inner = partition.shape.inner, channels = partition.shape.channels;
   int64_t i = run.begin, plane_end = (i / inner + 1) * inner, channel = i / inner % channels;
   while (i < run.end) {
     const Coefficients<S, Map::kRows> k(
         [&](int row) DN_LAMBDA { return S::broadcast(table.row(row)[channel]); });
-    for (const int64_t last = std::min(run.end, plane_end) - S::kLanes; i <= last; i += S::kLanes) {
-      map.prefetch(i + ahead);
-      map(i, k.row, Full{});
-    }
+    i = map_vectors(map, i, std::min(run.end, plane_end), ahead,
+                    [&](int64_t index) DN_LAMBDA { map(index, k.row, Full{}); });
     const int64_t next = channel + 1 == channels ? 0 : channel + 1;
     if (i < std::min(run.end, plane_end)) {
-      map.prefetch(i + ahead);
-      map(i, straddling<Map>(table, channel, next, static_cast<int>(plane_end - i)).row, Full{});
+      const auto both = straddling<Map>(table, channel, next, static_cast<int>(plane_end - i));
+      map.prefetch(ahead(i));
+      map(i & -S::kLanes, both.row, Full{});
       i += S::kLanes;
     }
     channel = next;
@@ -71,21 +87,19 @@ void map_planes(const Map map, const Partition& partition, const Table<A> table,
 
 template <class Map, class A>
 void map_columns(const Map map, int64_t period, const Table<A> table, const Range run,
-                 int64_t ahead) {
+                 const Lookahead ahead) {
   constexpr int kLanes = Map::S::kLanes;
   int64_t column = run.begin % period;
-  for (int64_t i = run.begin; i < run.end; i += kLanes) {
-    map.prefetch(i + ahead);
+  map_vectors(map, run.begin, run.end, ahead, [&](int64_t i) DN_LAMBDA {
     map(i, from_column<Map>(table, column).row, Full{});
     column += kLanes;
     if (column >= period) column -= period;
-  }
+  });
 }
 
-// Prefetches the inputs `ahead` elements on.
 template <class Map, class A>
 void map_run(const Map& map, const Partition& partition, const Table<A>& table, Range run,
-             int64_t ahead) {
+             const Lookahead ahead) {
   const int64_t begin = std::min(run.end, round_up(run.begin, kMaxLanes));
   const Range body{begin, std::max(begin, run.end / kMaxLanes * kMaxLanes)};
   if (run.begin < body.begin) map_edge(map, partition, table, {run.begin, body.begin});

@@ -45,8 +45,15 @@ struct Partition {
 
   int64_t tiles() const { return groups * chunks; }
 
-  Range group_channels(int64_t index) const {
-    return {index * group, std::min(shape.channels, (index + 1) * group)};
+  struct Tile {
+    Range channels;
+    int64_t chunk;
+  };
+
+  // Tiles are numbered in memory order: the pieces of a plane come before the next channel.
+  Tile tile(int64_t index) const {
+    const int64_t plane = index / pieces, first = plane % groups * group;
+    return {{first, std::min(shape.channels, first + group)}, plane / groups * pieces + index % pieces};
   }
 
   Range chunk_row_range(int64_t chunk) const {
@@ -61,7 +68,7 @@ struct Partition {
 
   // A task's work if `by_channel`.
   Range task_channels(int task) const { return share(shape.channels, tasks, task, alignment); }
-  // Otherwise its work in each pass. Tiles are numbered in memory order, so the two nearly match.
+  // Otherwise its work in each pass. The two cover nearly the same memory.
   Range task_tiles(int task) const { return share(tiles(), tasks, task); }
   Range task_elements(int task) const { return share(shape.numel(), tasks, task, 512); }
 
@@ -69,7 +76,7 @@ struct Partition {
   void cut_planes() {
     // Short enough to sum in float, long enough to hide the sum across lanes.
     constexpr int64_t kChunk = 4096;
-    const int64_t kRun = KNOB("RUN", 1024);  // Contiguous elements that memory serves at full speed.
+    constexpr int64_t kRun = 1024;  // Contiguous elements that memory serves at full speed.
     piece = round_up(ceil_div(shape.inner, ceil_div(shape.inner, kChunk)), kMaxLanes);
     pieces = ceil_div(shape.inner, piece);
     chunk_rows = ceil_div(rows, ceil_div(rows, std::max<int64_t>(1, kChunk / piece)));
@@ -92,8 +99,8 @@ struct Partition {
     rows /= fold;  // The last chunk takes what is left over.
     // Enough rows that a chunk's partial sums cost little beside its data.
     const int64_t least = std::max<int64_t>(128 / shape.inner, ceil_div(4096, period));
-    chunk_rows = round_up(std::max(ceil_div(rows, 512), least), 8);
-    chunk_rows = round_up(ceil_div(rows, ceil_div(rows, chunk_rows)), 8);
+    chunk_rows = std::max(ceil_div(rows, 512), least);
+    chunk_rows = round_up(ceil_div(rows, ceil_div(rows, chunk_rows)), least < 64 ? 8 : 32);
     chunks = ceil_div(rows, chunk_rows);
 
     const int64_t widest = kMaxTileColumns / shape.inner / kMaxLanes * kMaxLanes;

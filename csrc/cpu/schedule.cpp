@@ -3,21 +3,23 @@
 namespace dnnl_norm::cpu {
 namespace {
 
-#define kAhead KNOB("MA", 512)
-
+// Memory stays busy throughout: each pass over a group prefetches half of the next group.
 void run_channels(const Partition& p, const Phases& phases, Range own, bool maps) {
   const int64_t inner = p.shape.inner;
+  constexpr int64_t kLargestCachedGroup = 1 << 19;
+  const bool half_pace = maps && p.group * p.shape.per_channel() <= kLargestCachedGroup;
   for (int64_t first = own.begin; first < own.end; first += p.group) {
     const Range channels{first, std::min(own.end, first + p.group)};
     for_each_block(channels, [&](Range block) { phases.prepare(block); });
-    for (int64_t chunk = 0; chunk < p.chunks; ++chunk) phases.sum(channels, chunk);
+    for (int64_t chunk = 0; chunk < p.chunks; ++chunk) phases.sum(channels, chunk, half_pace);
     for_each_block(channels, [&](Range block) { phases.finish(block); });
     if (!maps) continue;
-    const int64_t ahead = KNOB("NEXT", 0) ? p.group * inner : KNOB("GA", 256);
     // Backwards, to start on what the sums left in cache.
     for (int64_t row = p.rows; row-- > 0;) {
       const int64_t start = row * p.period;
-      phases.map({start + channels.begin * inner, start + channels.end * inner}, ahead);
+      const Range run{start + channels.begin * inner, start + channels.end * inner};
+      const auto ahead = Lookahead::halfway(run.begin, run.end + run.size() / 2);
+      phases.map(run, half_pace ? std::optional(ahead) : std::nullopt);
     }
   }
 }
@@ -27,12 +29,8 @@ void sum_tiles(Context& context, const Partition& p, const Phases& phases) {
   run_tasks(context, p.tasks, [&](int task) {
     const Range tiles = p.task_tiles(task);
     for (int64_t tile = tiles.begin; tile < tiles.end; ++tile) {
-      if (p.planar) {  // The pieces of a plane are adjacent, so they go before the next channel.
-        const int64_t plane = tile / p.pieces;
-        phases.sum(p.group_channels(plane % p.groups), plane / p.groups * p.pieces + tile % p.pieces);
-      } else {
-        phases.sum(p.group_channels(tile % p.groups), tile / p.groups);
-      }
+      const auto [channels, chunk] = p.tile(tile);
+      phases.sum(channels, chunk, /*half_pace=*/false);
     }
   });
 }
@@ -51,10 +49,10 @@ void map_elements(Context& context, const Partition& p, const Phases& phases, bo
   constexpr int64_t kSegment = 65536;
   run_tasks(context, p.tasks, [&](int task) {
     const Range own = p.task_elements(task);
-    if (!backwards) return phases.map(own, kAhead);
+    if (!backwards) return phases.map(own, std::nullopt);
     for (int64_t segment = ceil_div(own.size(), kSegment); segment-- > 0;) {
       const int64_t first = own.begin + segment * kSegment;
-      phases.map({first, std::min(own.end, first + kSegment)}, kAhead);
+      phases.map({first, std::min(own.end, first + kSegment)}, std::nullopt);
     }
   });
 }

@@ -1,6 +1,8 @@
 // The order in which BatchNorm's phases run. Forward and backward share it.
 #pragma once
 
+#include <optional>
+
 #include "cpu/channels.h"
 
 namespace dnnl_norm::cpu {
@@ -9,12 +11,12 @@ class Phases {
  public:
   // Sets the coefficients that sum() reads, for one block of channels.
   virtual void prepare(Range channels) const = 0;
-  // Reduces one tile.
-  virtual void sum(Range channels, int64_t chunk) const = 0;
+  // Reduces one tile. sum_planes() describes `half_pace`.
+  virtual void sum(Range channels, int64_t chunk, bool half_pace) const = 0;
   // Turns one block's sums into per-channel results, and the coefficients that map() reads.
   virtual void finish(Range channels) const = 0;
   // Writes the full-size results for a run of elements.
-  virtual void map(Range elements, int64_t prefetch_ahead) const = 0;
+  virtual void map(Range elements, std::optional<Lookahead> ahead) const = 0;
 
  protected:
   ~Phases() = default;

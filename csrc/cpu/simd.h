@@ -129,7 +129,9 @@ struct Simd {
 #endif
   }
 
-  // 1 / sqrt(x), to 11 bits or more.
+  static constexpr int kRoughBits = kVectorBytes == 64 ? 14 : 11;
+
+  // 1 / sqrt(x), to kRoughBits or more.
   static DN_INLINE Value rough_rsqrt(Value x) {
 #if defined(__AVX512F__)
     if constexpr (kIsFloat) return _mm512_rsqrt14_ps(x);

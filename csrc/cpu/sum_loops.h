@@ -1,6 +1,6 @@
 // The loops that reduce a tile to two sums per channel: sum(u) and sum(u * v).
 //
-// `Terms` has S, its Simd; kRows, how many table rows it reads; prefetch(index); and
+// `Terms` has Element, the tensors' type; S, its Simd; kRows, how many table rows it reads; prefetch(index); and
 // operator()(index, coefficients, count), which returns the Pair (u, v) for a vector.
 #pragma once
 
@@ -34,35 +34,42 @@ struct Coefficients {
   }
 };
 
+// With `half_pace`, it prefetches the first half of each row of the next group of channels.
 template <class Terms, class A>
 void sum_planes(const Terms terms, const Partition& partition, const Table<A> table,
-                const PartialSums& sums, Range channels, int64_t chunk) {
+                const PartialSums& sums, Range channels, int64_t chunk, bool half_pace) {
   using S = typename Terms::S;
-  constexpr int kLanes = S::kLanes;
+  constexpr int kLanes = S::kLanes, kLine = 64 / sizeof(typename Terms::Element);
   const Range rows = partition.chunk_row_range(chunk), piece = partition.chunk_piece(chunk);
   const int64_t inner = partition.shape.inner, period = partition.period;
   const int tail = piece.size() % kLanes;
   const auto tail_lanes = S::from_bits(~0u << (kLanes - tail));
-  const int64_t ahead = KNOB("PA", 512);
+  const Lookahead near = Lookahead::near<typename Terms::Element>();
 
   for (int64_t channel = channels.begin; channel < channels.end; ++channel) {
     const Coefficients<S, Terms::kRows> k(
         [&](int row) DN_LAMBDA { return S::broadcast(table.row(row)[channel]); });
-    const auto at = [&](int64_t index) DN_LAMBDA {
-      terms.prefetch(index + ahead);
-      return terms(index, k.row, Full{});
-    };
+    const auto at = [&](int64_t index) DN_LAMBDA { return terms(index, k.row, Full{}); };
     Pair<S> a, b, c, d;
-    for (int64_t row = rows.begin; row < rows.end; ++row) {
-      int64_t i = row * period + channel * inner + piece.begin;
+    for (int64_t start = rows.begin * period; start < rows.end * period; start += period) {
+      const Lookahead ahead =
+          half_pace
+              ? Lookahead::halfway(start + channels.begin * inner, start + channels.end * inner)
+              : near;
+      int64_t i = start + channel * inner + piece.begin;
       const int64_t end = i + piece.size();
       for (; i + 4 * kLanes <= end; i += 4 * kLanes) {
+#pragma GCC unroll 4
+        for (int line = 0; line < 4 * kLanes; line += kLine) terms.prefetch(ahead(i + line));
         a.add(at(i));
         b.add(at(i + kLanes));
         c.add(at(i + 2 * kLanes));
         d.add(at(i + 3 * kLanes));
       }
-      for (; i + kLanes <= end; i += kLanes) a.add(at(i));
+      for (; i + kLanes <= end; i += kLanes) {
+        terms.prefetch(ahead(i));
+        a.add(at(i));
+      }
       // A plane holds at least a vector, so the last one can overlap what came before.
       if (tail) b.add(at(end - kLanes).only(tail_lanes));
     }
@@ -75,22 +82,25 @@ struct ColumnSums {
   alignas(64) double first[kMaxTileColumns + kMaxLanes], second[kMaxTileColumns];
 };
 
-// Adds a few rows in registers, and then those sums into `sums`.
+// Adds a few rows in registers, and then those sums into `sums`. That goes down the columns, which
+// memory serves badly, so it prefetches the next strip along the rows.
 template <class Terms, class A>
 void sum_strip(const Terms terms, const Table<A> table, ColumnSums& sums, int64_t start,
                int64_t period, int rows, Range columns) {
   using S = typename Terms::S;
   using D = Simd<double>;
+  int64_t next = start + rows * period, next_row_end = next + columns.size();
   const auto add_vector = [&](int64_t j, auto count) DN_LAMBDA {
     const Coefficients<S, Terms::kRows> k(
         [&](int row) DN_LAMBDA { return S::load(table.row(row) + columns.begin + j, count); });
     Pair<S> strip;
-    int64_t i = start + j, next = start + rows * period + j * rows;
-    const bool whole_rows = columns.size() == period;
-    if (!whole_rows) next = i + rows * period;
-    const int64_t step = whole_rows ? S::kLanes : period;
-    for (int row = 0; row < rows; ++row, i += period, next += step) {
+    for (int64_t i = start + j, end = i + rows * period; i < end; i += period) {
       terms.prefetch(next);
+      next += S::kLanes;
+      if (next >= next_row_end) {
+        next_row_end += period;
+        next = next_row_end - columns.size();
+      }
       if constexpr (std::is_same_v<decltype(count), Full>) {
         strip.add(terms(i, k.row, count));
       } else {
@@ -125,16 +135,18 @@ inline void gather_columns(const double* __restrict columns, const Partition& pa
 template <class Terms, class A>
 void sum_columns(const Terms& terms, const Partition& partition, const Table<A>& table,
                  const PartialSums& sums, Range channels, int64_t chunk) {
-  const int64_t kStrip = KNOB("STRIP", 8);
   const int64_t period = partition.period, inner = partition.shape.inner;
+  // About 8 KiB, which is how far ahead the prefetches run.
+  constexpr int64_t kWidth = sizeof(typename Terms::Element);
+  const int64_t strip = std::clamp<int64_t>(8192 / (period * kWidth), 32 / kWidth, 32);
   const Range rows = partition.chunk_row_range(chunk);
   const Range columns{channels.begin * inner, channels.end * inner * partition.fold};
   ColumnSums tile;
   std::fill_n(tile.first, round_up(columns.size(), kMaxLanes), 0.0);
   std::fill_n(tile.second, round_up(columns.size(), kMaxLanes), 0.0);
-  for (int64_t row = rows.begin; row < rows.end; row += kStrip) {
+  for (int64_t row = rows.begin; row < rows.end; row += strip) {
     sum_strip(terms, table, tile, row * period + columns.begin, period,
-              static_cast<int>(std::min(kStrip, rows.end - row)), columns);
+              static_cast<int>(std::min(strip, rows.end - row)), columns);
   }
   const int64_t left_over = partition.shape.numel() - partition.rows * period;
   if (left_over && rows.end == partition.rows) {
@@ -146,9 +158,9 @@ void sum_columns(const Terms& terms, const Partition& partition, const Table<A>&
 
 template <class Terms, class A>
 void sum_tile(const Terms& terms, const Partition& partition, const Table<A>& table,
-              const PartialSums& sums, Range channels, int64_t chunk) {
+              const PartialSums& sums, Range channels, int64_t chunk, bool half_pace) {
   if (partition.planar) {
-    sum_planes(terms, partition, table, sums, channels, chunk);
+    sum_planes(terms, partition, table, sums, channels, chunk, half_pace);
   } else {
     sum_columns(terms, partition, table, sums, channels, chunk);
   }

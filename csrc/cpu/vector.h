@@ -5,7 +5,14 @@
 #pragma once
 
 #if defined(__x86_64__)
+// GCC 12 warns about the operands that its own AVX-512 intrinsics leave undefined.
+#pragma GCC diagnostic push
+#pragma GCC diagnostic ignored "-Wuninitialized"
+#ifndef __clang__
+#pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
+#endif
 #include <immintrin.h>
+#pragma GCC diagnostic pop
 #endif
 
 #include "common/dtype.h"
@@ -130,8 +137,10 @@ DN_INLINE Vector<Compute<T>, N> unpack(Packed<T, N> bits) {
 #if defined(__AVX512F__)
   } else if constexpr (sizeof(T) == 2 && N == 16) {
     const auto raw = bit_cast<__m256i>(bits);
-    return kBrain ? bit_cast<Result>(_mm512_slli_epi32(_mm512_cvtepu16_epi32(raw), 16))
-                  : bit_cast<Result>(_mm512_cvtph_ps(raw));
+    if (!kBrain) return bit_cast<Result>(_mm512_cvtph_ps(raw));
+    const auto sources = Vector<uint32_t, 16>{0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+    return bit_cast<Result>(_mm512_maskz_permutexvar_epi16(
+        0xaaaaaaaa, bit_cast<__m512i>(sources << 16), _mm512_castsi256_si512(raw)));
 #endif
 #if defined(__AVX2__)
   } else if constexpr (sizeof(T) == 2 && N == 8) {
@@ -154,31 +163,39 @@ DN_INLINE Vector<Compute<T>, N> unpack(Packed<T, N> bits) {
   }
 }
 
-// Keeps the low half of each lane. The high half is zero.
+// Rounds away the low half of each lane, to nearest with ties to even.
 template <int N>
-DN_INLINE Vector<uint16_t, N> low_halves(Vector<uint32_t, N> words) {
+DN_INLINE Vector<uint16_t, N> round_to_high_halves(Vector<uint32_t, N> words) {
   using Result = Vector<uint16_t, N>;
 #if defined(__AVX512F__)
-  return bit_cast<Result>(_mm512_cvtepi32_epi16(bit_cast<__m512i>(words)));
-#elif defined(__AVX2__)
+  const auto raw = bit_cast<__m512i>(words), down = bit_cast<__m512i>(words + 0x7fffu);
+  const auto odd = _mm512_test_epi32_mask(raw, _mm512_set1_epi32(0x10000));
+  const auto rounded = _mm512_mask_add_epi32(down, odd, raw, _mm512_set1_epi32(0x8000));
+  const Vector<uint16_t, 32> sources{1, 3, 5, 7, 9, 11, 13, 15, 17, 19, 21, 23, 25, 27, 29, 31};
+  return bit_cast<Result>(
+      _mm512_castsi512_si256(_mm512_permutexvar_epi16(bit_cast<__m512i>(sources), rounded)));
+#else
+  words = (words + 0x7fffu + (words >> 16 & 1u)) >> 16;
+#if defined(__AVX2__)
   const auto raw = bit_cast<__m256i>(words);
   return bit_cast<Result>(
       _mm_packus_epi32(_mm256_castsi256_si128(raw), _mm256_extracti128_si256(raw, 1)));
 #else
   return __builtin_convertvector(words, Result);
 #endif
+#endif
 }
 
-// Rounds as narrow() does.
+// Rounds as narrow() does. A NaN bound for bfloat16 must have its low 16 bits clear, or rounding
+// could carry it into another value. Arithmetic keeps that so for NaNs that it makes, and for those
+// that come from bfloat16 inputs; Table sees to the coefficients.
 template <class T, int N>
 DN_INLINE Packed<T, N> pack(Vector<Compute<T>, N> values) {
   using Result = Packed<T, N>;
   if constexpr (sizeof(T) >= 4) {
     return values;
   } else if constexpr (std::is_same_v<T, BFloat16>) {
-    const auto bits = bit_cast<Vector<uint32_t, N>>(values);
-    const auto rounded = (bits + 0x7fffu + (bits >> 16 & 1u)) >> 16;
-    return low_halves<N>(values == values ? rounded : 0x7fc0u);
+    return round_to_high_halves<N>(bit_cast<Vector<uint32_t, N>>(values));
 #if defined(__AVX512F__)
   } else if constexpr (std::is_same_v<T, Float16>) {
     return bit_cast<Result>(_mm512_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT));

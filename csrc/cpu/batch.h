@@ -1,0 +1,76 @@
+// Several registers worked on in step. A long chain of dependent operations leaves the processor
+// idle, and interleaving independent chains fills the gaps.
+#pragma once
+
+#include "cpu/simd.h"
+
+namespace dnnl_norm::cpu {
+
+template <class A, int N>
+struct Batch {
+  using S = Simd<A>;
+  using Value = typename S::Value;
+
+  Value part[N];
+
+  template <class Make>
+  static DN_INLINE Batch make(Make make_part) {
+    Batch batch;
+#pragma GCC unroll 4
+    for (int n = 0; n < N; ++n) batch.part[n] = make_part(n);
+    return batch;
+  }
+
+  template <class Function>
+  DN_INLINE Batch map(Function function) const {
+    return make([&](int n) DN_LAMBDA { return function(part[n]); });
+  }
+
+  static DN_INLINE Batch broadcast(A x) {
+    return make([&](int) DN_LAMBDA { return S::broadcast(x); });
+  }
+
+  template <class T, class Count = Full>
+  static DN_INLINE Batch load(const T* from, Count count = {}) {
+    return make([&](int n) DN_LAMBDA { return S::load(from + n * S::kLanes, count); });
+  }
+
+  template <class T, class Count = Full>
+  DN_INLINE void store(T* to, Count count = {}, bool streaming = false) const {
+#pragma GCC unroll 4
+    for (int n = 0; n < N; ++n) S::store(to + n * S::kLanes, part[n], count, streaming);
+  }
+
+  template <class T>
+  static DN_INLINE void prefetch(const T* array, int64_t index) {
+#pragma GCC unroll 4
+    for (int line = 0; line < N * S::kLanes; line += 64 / sizeof(T)) cpu::prefetch(array, index + line);
+  }
+
+  friend DN_INLINE Batch operator+(const Batch& a, const Batch& b) {
+    return make([&](int n) DN_LAMBDA { return a.part[n] + b.part[n]; });
+  }
+
+  friend DN_INLINE Batch operator*(const Batch& a, const Batch& b) {
+    return make([&](int n) DN_LAMBDA { return a.part[n] * b.part[n]; });
+  }
+
+  friend DN_INLINE Batch fma(const Batch& a, const Batch& b, const Batch& c) {
+    return make([&](int n) DN_LAMBDA { return S::fma(a.part[n], b.part[n], c.part[n]); });
+  }
+};
+
+// Calls visit(a Batch that gives the type, index, count) until [begin, end) is covered.
+template <class A, class Visit>
+DN_INLINE void for_each_batch(int64_t begin, int64_t end, Visit visit) {
+  constexpr int kLanes = Simd<A>::kLanes, kMost = 4;
+  for (; begin + kMost * kLanes <= end; begin += kMost * kLanes) visit(Batch<A, kMost>{}, begin, Full{});
+  if (kLanes == 16 && begin + 2 * kLanes <= end) {  // Common channel counts leave this much.
+    visit(Batch<A, 2>{}, begin, Full{});
+    begin += 2 * kLanes;
+  }
+  for (; begin + kLanes <= end; begin += kLanes) visit(Batch<A, 1>{}, begin, Full{});
+  if (begin < end) visit(Batch<A, 1>{}, begin, static_cast<int>(end - begin));
+}
+
+}  // namespace dnnl_norm::cpu
