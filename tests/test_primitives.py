@@ -1,0 +1,248 @@
+"""The parts of the primitive interface that oneDNN on a CPU cannot vouch for."""
+
+import itertools
+import random
+
+import pytest
+import torch
+import torch.nn.functional as F
+from oracle import DTYPES, LAYOUTS, assert_near, away_from_kinks, channels_last, exact, scrambled
+
+from torch_dnnl_norm import Algorithm, Flags, PropKind
+from torch_dnnl_norm.primitives import (
+    BatchNormBackward,
+    BatchNormForward,
+    LRNBackward,
+    LRNForward,
+    Relu,
+)
+
+TRAINING, INFERENCE, BACKWARD, BACKWARD_DATA = PropKind
+ACROSS, WITHIN = Algorithm
+SHAPE = (3, 6, 4, 5)
+DESC = torch.empty(SHAPE, device="meta")
+FUSED = Flags.USE_SCALESHIFT | Flags.FUSE_NORM_RELU
+
+
+def pair(src=DESC, flags=FUSED):
+    forward = BatchNormForward(TRAINING, src, flags=flags)
+    return forward, BatchNormBackward(BACKWARD, src, flags=flags, hint=forward)
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("seed", range(4))
+def test_add_relu_with_any_strides(backend, dtype, seed):
+    rng, wide = random.Random(seed), torch.promote_types(dtype, torch.float32)
+    x, addend = torch.randn(2, *SHAPE, dtype=dtype, device=backend)
+    packed = torch.randn(2, 6, dtype=wide, device=backend)
+    stock = [exact(t, True) for t in (x, packed, addend)]
+    z = F.batch_norm(stock[0], None, None, *stock[1], True) + stock[2]
+    dy = away_from_kinks(torch.randn_like(x), z, "relu")
+    z.relu().backward(exact(dy))
+
+    def shuffled(t):
+        return scrambled(t, rng)
+
+    forward, backward = pair(shuffled(x), Flags.USE_SCALESHIFT | Flags.FUSE_NORM_ADD_RELU)
+    dst, diff_src = shuffled(x), shuffled(x)
+    out = forward.execute(shuffled(x), scale_shift=packed, src_1=shuffled(addend), dst=dst)
+    grads = backward.execute(
+        *(shuffled(x), out.mean, out.variance, shuffled(dy)),
+        scale_shift=packed,
+        workspace=out.workspace,
+        diff_src=diff_src,
+    )
+    assert out.dst is dst and grads.diff_src is diff_src
+    assert grads.diff_scale is grads.diff_shift is None
+    assert_near(dst, z.relu())
+    for actual, expected in zip(grads[:1] + grads[3:], stock, strict=True):
+        assert_near(actual, expected.grad)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS.values(), ids=LAYOUTS)
+def test_batch_norm_in_place(backend, layout):
+    x, dy = (layout(torch.randn(5, 19, 9, 7, device=backend)) for _ in range(2))
+    forward, backward = pair(x, Flags.FUSE_NORM_RELU)
+    y, *stats, workspace = forward.execute(x)
+    dx = backward.execute(x, *stats, dy, workspace=workspace).diff_src
+    assert backward.execute(x, *stats, dy, workspace=workspace, diff_src=dy).diff_src is dy
+    assert forward.execute(x, dst=x).dst is x
+    assert torch.equal(x, y) and torch.equal(dy, dx)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS.values(), ids=LAYOUTS)
+@pytest.mark.parametrize("algorithm", Algorithm)
+@pytest.mark.parametrize(
+    "shape", [(2, 9, 6, 7), pytest.param((1, 99, 90, 91), marks=pytest.mark.large)]
+)
+def test_lrn_in_place(backend, shape, algorithm, layout):
+    x, dy = (layout(torch.randn(shape, device=backend)) for _ in range(2))
+    forward = LRNForward(TRAINING, algorithm, x, 5, 0.5, 0.75)
+    backward = LRNBackward(algorithm, x, 5, 0.5, 0.75, hint=forward)
+    y, dx = forward.execute(x).dst, backward.execute(x, dy)
+    assert backward.execute(x, dy, diff_src=dy) is dy
+    assert forward.execute(x, dst=x).dst is x
+    assert_near(x, y)
+    assert_near(dy, dx)
+
+
+def test_int8_rounds_half_to_even_and_saturates(backend):
+    x = torch.tensor([1, 3, 5, -1, 100, -100], dtype=torch.int8, device=backend).repeat(1, 2, 7)
+    scale, zero = torch.tensor([0.5, 2.0], device=backend), torch.zeros(2, device=backend)
+    forward = BatchNormForward(INFERENCE, x, 0.0, Flags.USE_GLOBAL_STATS | Flags.USE_SCALE)
+    y = forward.execute(x, mean=zero, variance=zero + 1, scale=scale).dst
+    assert y[0].tolist() == [[0, 2, 2, 0, 50, -50] * 7, [2, 6, 10, -2, 127, -128] * 7]
+
+
+def test_one_value_per_channel(backend):
+    x = torch.randn(1, 4, device=backend, requires_grad=True)
+    result = BatchNormForward(TRAINING, x).execute(x)
+    assert torch.equal(result.mean, x[0])
+    assert not result.dst.any() and not result.variance.any()
+    assert not result.dst.requires_grad
+
+
+@pytest.mark.parametrize("backward_flags", [Flags.NONE, Flags.FUSE_NORM_RELU])
+def test_relu_post_op_in_training_acts_as_the_flag(backward_flags):
+    x, dy = torch.randn(2, *SHAPE)
+    with_post_op = BatchNormForward(TRAINING, x, post_ops=[Relu()])
+    results = []
+    for forward, backward in [
+        pair(x, Flags.FUSE_NORM_RELU),
+        (with_post_op, BatchNormBackward(BACKWARD, x, flags=backward_flags, hint=with_post_op)),
+    ]:
+        y, *stats, workspace = forward.execute(x)
+        results.append((y, workspace, backward.execute(x, *stats, dy, workspace=workspace)[0]))
+    assert all(map(torch.equal, *results))
+
+
+def test_descriptors_set_the_layout_of_new_outputs():
+    x, last = torch.randn(SHAPE), channels_last(DESC)
+    forward = BatchNormForward(TRAINING, DESC, dst=last)
+    y, mean, variance, _ = forward.execute(x)
+    backward = BatchNormBackward(BACKWARD_DATA, DESC, hint=forward, diff_src=last)
+    lrn = LRNForward(TRAINING, ACROSS, DESC, 3, 1.0, 0.75, dst=last)
+    outputs = y, backward.execute(x, mean, variance, x).diff_src, lrn.execute(x).dst
+    assert {output.stride() for output in outputs} == {last.stride()}
+    assert_near(y, F.batch_norm(exact(x), None, None, training=True))
+
+
+def test_queries():
+    forward, backward = pair()
+    assert (forward.prop_kind, forward.epsilon, forward.flags) == (TRAINING, 1e-5, FUSED)
+    assert forward.src_desc.is_meta and forward.dst_desc.shape == SHAPE
+    assert (
+        forward.weights_desc.shape == forward.mean_desc.shape == forward.variance_desc.shape == (6,)
+    )
+    assert forward.workspace_desc.dtype == torch.uint8
+    assert forward.workspace_desc.shape == backward.workspace_desc.shape == (360 // 8 + 8,)
+    assert forward.diff_src_desc is forward.algorithm is backward.dst_desc is None
+    assert backward.diff_src_desc.shape == backward.diff_dst_desc.shape == SHAPE
+    assert backward.diff_weights_desc.shape == (6,)
+    data_only = BatchNormBackward(BACKWARD_DATA, DESC, flags=FUSED, hint=forward)
+    inference = BatchNormForward(INFERENCE, DESC, flags=Flags.FUSE_NORM_RELU)
+    assert data_only.diff_weights_desc is inference.workspace_desc is inference.mean_desc is None
+
+    hint = LRNForward(TRAINING, WITHIN, DESC, 3, 0.5, 0.6, 2.0)
+    lrn = LRNBackward(WITHIN, DESC, 3, 0.5, 0.6, 2.0, hint=hint)
+    assert (lrn.prop_kind, lrn.algorithm, lrn.local_size) == (BACKWARD_DATA, WITHIN, 3)
+    assert (lrn.alpha, lrn.beta, lrn.k, lrn.workspace_desc) == (0.5, 0.6, 2.0, None)
+    with pytest.raises(AttributeError):
+        lrn.alpha = 1.0
+
+
+def forward_with(kind=TRAINING, src=DESC, **options):
+    return lambda **more: BatchNormForward(kind, src, **options, **more)
+
+
+def backward_with(hint, kind=BACKWARD, **options):
+    return lambda **more: BatchNormBackward(kind, DESC, hint=hint, **options, **more)
+
+
+def lrn_with(*settings, algorithm=ACROSS):
+    return lambda **more: LRNForward(TRAINING, algorithm, DESC, *settings, **more)
+
+
+PLAIN = BatchNormForward(TRAINING, DESC)
+LRN = LRNForward(TRAINING, ACROSS, DESC, 3, 1.0, 0.75)
+
+
+@pytest.mark.parametrize(
+    "create,error,cause",
+    [
+        (forward_with(BACKWARD), ValueError, "prop_kind"),
+        (forward_with(flags=32), ValueError, "unknown bits"),
+        (forward_with(epsilon=-1.0), ValueError, "epsilon"),
+        (forward_with(epsilon=torch.nan), ValueError, "epsilon"),
+        (forward_with(src=DESC[0, 0, 0]), ValueError, "dimensions"),
+        (forward_with(dst=DESC[0]), ValueError, "dst"),
+        (forward_with(dst=DESC.half()), NotImplementedError, "dst"),
+        (forward_with(src=DESC.to(torch.int8)), NotImplementedError, "USE_GLOBAL_STATS"),
+        (forward_with(post_ops=[Relu(0.1)]), NotImplementedError, "negative_slope"),
+        (forward_with(INFERENCE, post_ops=[Relu(), Relu()]), NotImplementedError, "post_ops"),
+        (backward_with(PLAIN, TRAINING), ValueError, "prop_kind"),
+        (backward_with(None), ValueError, "hint"),
+        (backward_with(LRN), ValueError, "hint"),
+        (backward_with(PLAIN, flags=Flags.FUSE_NORM_RELU), ValueError, "hint.*flags"),
+        (backward_with(pair(flags=Flags.FUSE_NORM_RELU)[0]), ValueError, "hint.*flags"),
+        (backward_with(PLAIN, flags=Flags.USE_GLOBAL_STATS), ValueError, "hint.*flags"),
+        (backward_with(PLAIN, epsilon=1.0), ValueError, "hint.*epsilon"),
+        (backward_with(BatchNormForward(TRAINING, DESC[1:])), ValueError, "hint.*shape"),
+        (lrn_with(0, 1.0, 0.75), ValueError, "size"),
+        (lrn_with(3, torch.inf, 0.75), ValueError, "alpha"),
+        (lrn_with(3, 1.0, 0.75, algorithm=1), ValueError, "algorithm"),
+        (lambda **k: LRNBackward(ACROSS, DESC, 5, 1.0, 0.75, hint=LRN, **k), ValueError, "hint"),
+    ],
+)
+def test_bad_descriptors(create, error, cause):
+    with pytest.raises(error, match=cause):
+        create()
+    empty = create(allow_empty=True)
+    assert not empty
+    with pytest.raises(ValueError, match="empty"):
+        _ = empty.src_desc
+    with pytest.raises(ValueError, match="empty"):
+        empty.execute(*[DESC] * {BatchNormBackward: 4, LRNBackward: 2}.get(type(empty), 1))
+
+
+def test_bad_arguments_change_nothing():
+    forward, backward = pair()
+    memory, vector = torch.randn(1000), torch.ones(6)
+    x, shifted, dst = (memory[start : start + 360].view(SHAPE) for start in (0, 4, 500))
+    good = {"src": x, "scale": vector, "shift": vector, "dst": dst}
+    workspace = forward.execute(**good).workspace
+    saved = {"src": x, "mean": vector, "variance": vector, "diff_dst": x.clone(), "scale": vector}
+    saved |= {"workspace": workspace, "diff_src": dst}
+    before = memory.clone()
+    for primitive, arguments, change, cause in [
+        (forward, good, {"src": x[1:]}, "src to match"),
+        (forward, good, {"src": x.double()}, "src to match"),
+        (forward, good, {"scale": None}, "expected scale"),
+        (forward, good, {"shift": vector[1:]}, "shift to match"),
+        (forward, good, {"shift": vector.to("meta")}, "device"),
+        (forward, good, {"mean": vector}, "got mean"),
+        (forward, good, {"src_1": x}, "got src_1"),
+        (forward, good, {"scale_shift": torch.ones(2, 6)}, "both"),
+        (forward, good, {"dst": shifted}, "overlaps src"),
+        (forward, good, {"dst": x.as_strided(SHAPE, channels_last(x).stride())}, "overlaps src"),
+        (forward, good, {"dst": dst[:1].expand(SHAPE)}, "overlaps itself"),
+        (forward, good, {"dst": dst.as_strided(SHAPE, (1, 2, 3, 4))}, "overlaps itself"),
+        (forward, good, {"scale": memory[510:516]}, "overlaps scale"),
+        (backward, saved, {"workspace": None}, "expected workspace"),
+        (backward, saved, {"workspace": workspace[:-1]}, "workspace to match"),
+        (backward, saved, {"diff_src": x}, "overlaps src"),
+        (LRN, {"src": x}, {"dst": shifted}, "overlaps src"),
+        (LRN, {"src": x}, {"dst": dst[1:]}, "dst to match"),
+    ]:
+        with pytest.raises(ValueError, match=cause):
+            primitive.execute(**arguments | change)
+        assert torch.equal(memory, before)
+
+
+def test_interleaved_tensors_do_not_overlap():
+    both = torch.randn(*SHAPE, 2)
+    x, dst = both.unbind(-1)
+    for primitive, target in itertools.product([PLAIN, LRN], [dst, x]):
+        expected = primitive.execute(x.clone()).dst
+        primitive.execute(x, dst=target)
+        assert torch.equal(target, expected)

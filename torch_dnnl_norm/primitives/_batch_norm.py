@@ -1,0 +1,269 @@
+"""The BatchNorm primitives.
+
+The kernels run in the layout of the forward `src` descriptor, because that fixes the order of the
+workspace's bits. Tensors in any other layout are copied to it and back.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from .._checks import real
+from .._enums import Flags, PropKind, checked_flags
+from .._library import ops
+from . import _memory
+from ._base import BACKWARD_KINDS, FORWARD_KINDS, Primitive, checked_kind
+from ._memory import check_argument, check_full_size, check_output
+
+_RELU_FLAGS = Flags.FUSE_NORM_RELU | Flags.FUSE_NORM_ADD_RELU
+
+
+@dataclass(frozen=True)
+class Relu:
+    """The ReLU post-op. With a slope it is a leaky ReLU, for inference only."""
+
+    negative_slope: float = 0.0
+
+    def __post_init__(self) -> None:
+        real("negative_slope", self.negative_slope)
+
+
+class BatchNormForwardResult(NamedTuple):
+    dst: Tensor
+    mean: Tensor | None
+    variance: Tensor | None
+    workspace: Tensor | None
+
+
+class BatchNormBackwardResult(NamedTuple):
+    diff_src: Tensor
+    diff_scale: Tensor | None
+    diff_shift: Tensor | None
+    diff_scale_shift: Tensor | None
+    diff_src_1: Tensor | None
+
+
+class _BatchNorm(Primitive):
+    def _describe(self, src: Tensor, epsilon: float, flags: int, *, int8: bool = False) -> None:
+        epsilon, flags = real("epsilon", epsilon), checked_flags(flags)
+        if epsilon < 0:
+            raise ValueError(f"expected epsilon to be non-negative, but got {epsilon}")
+        self._src = _memory.describe("src", src, 2, int8=int8)
+        self._wide = torch.float64 if src.dtype == torch.float64 else torch.float32
+        self._vector = torch.empty(src.shape[1], dtype=self._wide, device="meta")
+        self._vector_dtypes = (self._wide, src.dtype if src.is_floating_point() else self._wide)
+        self._epsilon = epsilon
+        # Plain booleans, since arithmetic on enums would cost more than a small kernel.
+        self._frozen = Flags.USE_GLOBAL_STATS in flags
+        self._scaled, self._shifted = Flags.USE_SCALE in flags, Flags.USE_SHIFT in flags
+        self._adds = Flags.FUSE_NORM_ADD_RELU in flags
+        self._queries.update(src=self._src, epsilon=epsilon, flags=flags)
+        if self._scaled or self._shifted:
+            self._queries["weights"] = self._vector
+
+    def _check_vector(self, name: str, vector: Tensor | None, wanted: bool, src: Tensor) -> None:
+        check_argument(name, vector, wanted, self._vector.shape, self._vector_dtypes, src)
+
+    def _unpack(self, packed: Tensor, src: Tensor, *separate: Tensor | None) -> Sequence[Tensor]:
+        if any(tensor is not None for tensor in separate):
+            raise ValueError("expected scale_shift or else scale and shift, but got both forms")
+        shape, wanted = (2, *self._vector.shape), self._scaled and self._shifted
+        check_argument("scale_shift", packed, wanted, shape, self._vector_dtypes, src)
+        return packed.unbind()
+
+
+class BatchNormForward(_BatchNorm):
+    """oneDNN's ``batch_normalization_forward``."""
+
+    def __init__(
+        self,
+        prop_kind: PropKind,
+        src: Tensor,
+        epsilon: float = 1e-5,
+        flags: Flags | int = Flags.NONE,
+        *,
+        dst: Tensor | None = None,
+        post_ops: Sequence[Relu] = (),
+        allow_empty: bool = False,
+    ) -> None:
+        with self._creating(allow_empty) as queries:
+            queries["prop_kind"] = checked_kind(prop_kind, FORWARD_KINDS)
+            self._training = prop_kind == PropKind.FORWARD_TRAINING
+            frozen = Flags.USE_GLOBAL_STATS in checked_flags(flags)
+            self._describe(src, epsilon, flags, int8=frozen)
+            queries["dst"] = _memory.describe_like("dst", dst, self._src)
+            self._choose_activation(list(post_ops), bool(flags & _RELU_FLAGS))
+            if self._training or frozen:
+                queries["mean"] = queries["variance"] = self._vector
+            self._keeps_bits = self._training and self._activation is not None
+            if self._keeps_bits:
+                if not src.is_floating_point():
+                    raise NotImplementedError("int8 has no backward, so it has no ReLU in training")
+                queries["workspace"] = self._run(self._src, *[None] * 5)[2]
+
+    def _choose_activation(self, post_ops: list[Relu], fused: bool) -> None:
+        if len(post_ops) > 1 or not all(isinstance(op, Relu) for op in post_ops):
+            raise NotImplementedError(f"expected post_ops to be at most one Relu, got {post_ops}")
+        self._slope = float(post_ops[0].negative_slope) if post_ops else 0.0
+        if self._slope and self._training:
+            raise NotImplementedError(
+                f"expected a negative_slope of 0 in training, but got {self._slope}"
+            )
+        # After a fused ReLU, a leaky one has nothing left to do.
+        leaky = self._slope and not fused
+        self._activation = "leaky_relu" if leaky else "relu" if fused or post_ops else None
+
+    def _run(
+        self, src: Tensor, *tensors: Tensor | None, into: Tensor | None = None
+    ) -> Sequence[Tensor]:
+        """Takes mean, variance, scale, shift and src_1. Returns dst, the stats and the workspace."""
+        saves = self._keeps_bits or (self._training and not self._frozen)
+        settings = self._epsilon, self._activation, self._slope, saves
+        if into is None:
+            return ops._batch_norm_forward(src, *tensors, *settings)
+        saved = ops._batch_norm_forward_into(into, src, *tensors[:2], None, *tensors[2:], *settings)
+        return into, *saved
+
+    @torch.no_grad()
+    def execute(
+        self,
+        src: Tensor,
+        *,
+        mean: Tensor | None = None,
+        variance: Tensor | None = None,
+        scale: Tensor | None = None,
+        shift: Tensor | None = None,
+        scale_shift: Tensor | None = None,
+        src_1: Tensor | None = None,
+        dst: Tensor | None = None,
+    ) -> BatchNormForwardResult:
+        """Normalizes `src`, into `dst` if that is given. ``dst=src`` works in place."""
+        self._check_not_empty()
+        check_full_size("src", src, self._src, src)
+        check_full_size("src_1", src_1, self._src, src, self._adds)
+        if scale_shift is not None:
+            scale, shift = self._unpack(scale_shift, src, scale, shift)
+        self._check_vector("mean", mean, self._frozen, src)
+        self._check_vector("variance", variance, self._frozen, src)
+        self._check_vector("scale", scale, self._scaled, src)
+        self._check_vector("shift", shift, self._shifted, src)
+        others = {
+            "mean": mean,
+            "variance": variance,
+            "scale": scale,
+            "shift": shift,
+            "src_1": src_1,
+        }
+        check_output("dst", dst, self._src, {"src": src, **others}, in_place_of="src")
+
+        direct = dst is not None and _memory.same_layout(dst, self._src)
+        result, stats, workspace = self._run(
+            _memory.arranged(src, self._src), *others.values(), into=dst if direct else None
+        )
+        if not direct:
+            result = _memory.deliver(result, dst, self._queries["dst"])
+        returns_stats = self._training and not self._frozen
+        mean, variance = stats.to(self._wide).unbind() if returns_stats else (None, None)
+        return BatchNormForwardResult(
+            result, mean, variance, workspace if self._keeps_bits else None
+        )
+
+
+class BatchNormBackward(_BatchNorm):
+    """oneDNN's ``batch_normalization_backward``. `hint` is the forward primitive."""
+
+    def __init__(
+        self,
+        prop_kind: PropKind,
+        src: Tensor,
+        epsilon: float = 1e-5,
+        flags: Flags | int = Flags.NONE,
+        *,
+        hint: BatchNormForward,
+        diff_src: Tensor | None = None,
+        diff_dst: Tensor | None = None,
+        allow_empty: bool = False,
+    ) -> None:
+        with self._creating(allow_empty) as queries:
+            queries["prop_kind"] = checked_kind(prop_kind, BACKWARD_KINDS)
+            self._describe(src, epsilon, flags)
+            queries["diff_src"] = _memory.describe_like("diff_src", diff_src, self._src)
+            queries["diff_dst"] = _memory.describe_like("diff_dst", diff_dst, self._src)
+            queries["mean"] = queries["variance"] = self._vector
+            self._check_hint(hint, BatchNormForward, "epsilon")
+            # A ReLU post-op in forward acts as the flag, whether or not backward repeats it.
+            self._gated = hint._keeps_bits
+            implied = Flags.FUSE_NORM_RELU if self._gated else Flags.NONE
+            unstated = hint.flags & Flags.FUSE_NORM_RELU and not flags & _RELU_FLAGS
+            if (
+                unstated
+                or flags | implied | Flags.USE_SHIFT != hint.flags | implied | Flags.USE_SHIFT
+            ):
+                raise ValueError(
+                    f"hint is for another problem: expected its flags to be {queries['flags']!r}, "
+                    f"but got {hint.flags!r}"
+                )
+            self._layout = hint._src
+            queries["workspace"] = hint.workspace_desc
+            self._sums = prop_kind == PropKind.BACKWARD
+            if self._sums:
+                queries["diff_weights"] = queries.get("weights")
+
+    def _check_workspace(self, workspace: Tensor | None, src: Tensor) -> None:
+        needed = self._queries["workspace"].shape if self._gated else (0,)
+        if isinstance(workspace, Tensor) and workspace.dim() == 1:
+            workspace = workspace[: needed[0]]  # A longer buffer will do.
+        check_argument("workspace", workspace, self._gated, needed, (torch.uint8,), src)
+
+    @torch.no_grad()
+    def execute(
+        self,
+        src: Tensor,
+        mean: Tensor,
+        variance: Tensor,
+        diff_dst: Tensor,
+        *,
+        scale: Tensor | None = None,
+        scale_shift: Tensor | None = None,
+        workspace: Tensor | None = None,
+        diff_src: Tensor | None = None,
+    ) -> BatchNormBackwardResult:
+        """Finds the gradients, into `diff_src` if given. ``diff_src=diff_dst`` works in place."""
+        self._check_not_empty()
+        check_full_size("src", src, self._src, src)
+        check_full_size("diff_dst", diff_dst, self._src, src)
+        if scale_shift is not None:
+            scale, _ = self._unpack(scale_shift, src, scale)
+        self._check_vector("mean", mean, True, src)
+        self._check_vector("variance", variance, True, src)
+        self._check_vector("scale", scale, self._scaled, src)
+        self._check_workspace(workspace, src)
+        inputs = {"src": src, "mean": mean, "variance": variance, "diff_dst": diff_dst}
+        more = {"scale_shift": scale_shift, "scale": scale, "workspace": workspace}
+        check_output("diff_src", diff_src, self._src, inputs | more, in_place_of="diff_dst")
+
+        arguments = (
+            *(diff_dst, src, torch.stack((mean, variance)), workspace),
+            *(None if scale is None else scale.to(self._wide), None, None),
+            *(self._epsilon, "relu" if self._gated else None, 0.0, self._frozen),
+        )
+        wanted = [self._sums and self._scaled, self._sums and self._shifted, self._adds]
+        if diff_src is not None and _memory.same_layout(diff_src, self._layout):
+            grads = ops._batch_norm_backward_into(diff_src, *arguments, wanted)
+        else:
+            result, *grads = ops._batch_norm_backward(
+                *arguments, None, [True, *wanted], self._layout.stride()
+            )
+            diff_src = _memory.deliver(result, diff_src, self._queries["diff_src"])
+        diff_scale, diff_shift, diff_src_1 = (
+            grad if is_wanted else None for grad, is_wanted in zip(grads, wanted, strict=True)
+        )
+        if diff_src_1 is not None:
+            diff_src_1 = _memory.arranged(diff_src_1, self._queries["diff_src"])
+        if scale_shift is not None and self._sums:
+            packed = torch.stack(grads[:2])
+            return BatchNormBackwardResult(diff_src, None, None, packed, diff_src_1)
+        return BatchNormBackwardResult(diff_src, diff_scale, diff_shift, None, diff_src_1)
