@@ -157,7 +157,9 @@ def test_random_shapes_and_strides(backend, seed):
 
 @pytest.mark.parametrize("first,second", [list(LAYOUTS.values()), list(LAYOUTS.values())[::-1]])
 def test_mixed_layouts(backend, first, second):
-    check(backend, (4, 6, 5, 5), layout=first, other_layout=second, activation="relu", residual=True)
+    check(
+        backend, (4, 6, 5, 5), layout=first, other_layout=second, activation="relu", residual=True
+    )
 
 
 @each_layout

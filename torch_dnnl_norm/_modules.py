@@ -14,6 +14,19 @@ from ._enums import Algorithm, Flags, check_activation, checked_flags
 _RELU_FLAGS = Flags.FUSE_NORM_RELU | Flags.FUSE_NORM_ADD_RELU
 
 
+def in_stock_layout(x: Tensor) -> Tensor:
+    """`x`, arranged as stock BatchNorm arranges its output: a later view() may rely on that."""
+    if x.is_contiguous():
+        return x
+    if x.dim() in (4, 5):
+        layout = torch.channels_last if x.dim() == 4 else torch.channels_last_3d
+        if x.is_contiguous(memory_format=layout):
+            return x
+        if x.stride(0) >= x.stride(2) >= x.stride(-2) >= x.stride(-1) > x.stride(1) > 0:
+            return x.contiguous(memory_format=layout)
+    return x.contiguous()
+
+
 def run_layer(
     layer: Any,
     input: Tensor,
@@ -51,12 +64,10 @@ def run_layer(
 
     try:
         output = batch_norm(
-            *(input, mean, var, layer.weight, layer.bias, training, momentum, layer.eps),
-            activation=activation,
-            negative_slope=negative_slope,
-            residual=residual,
+            input, mean, var, layer.weight, layer.bias, training, momentum, layer.eps,
+            activation=activation, negative_slope=negative_slope, residual=residual,
             inplace=inplace,
-        )
+        )  # fmt: skip
     except _StopRecomputationError:  # A checkpoint's rerun ends here, after the kernel has run.
         _count_batch(counter, running, (mean, var))
         raise

@@ -48,20 +48,18 @@ def batch_norm(
         negative_slope = _checks.real("negative_slope", negative_slope)
     if activation is not None:
         _check_activation(activation)
-    arguments = (
-        *(input, running_mean, running_var, weight, bias, training, momentum, eps),
-        *(activation, negative_slope, residual),
-    )
+    arguments = input, running_mean, running_var, weight, bias, training, momentum, eps
+    fusion = activation, negative_slope, residual
     if not _uses_kernels(input, running_mean, running_var, weight, bias, residual):
         _check_reference_tensors(*arguments[:5], residual)
-        return _reference.batch_norm(*arguments)
+        return _reference.batch_norm(*arguments, *fusion)
     if (block := _recompute_block()) is not None:
-        output, stats = _batch_norm_eager(*arguments, inplace)
+        output, stats = _batch_norm_eager(*arguments, *fusion, inplace)
         block.offer(output, stats, input, residual, weight, bias, eps, activation, negative_slope)
         return output
     if inplace and not _torch.compiler.is_compiling():
-        return _batch_norm_eager(*arguments, True)[0]
-    return _batch_norm(*arguments)
+        return _batch_norm_eager(*arguments, *fusion, True)[0]
+    return _batch_norm(*arguments + fusion)
 
 
 def local_response_norm(

@@ -1,0 +1,254 @@
+"""Calls every operator with damaged arguments. Each call must be right, or raise and change nothing.
+
+All tensors are views of a few arenas, so a write to anywhere else in them shows.
+"""
+
+import argparse
+import collections
+import math
+import random
+
+import oracle
+import torch
+
+import torch_dnnl_norm  # noqa: F401 (registers the operators)
+
+OPERATORS = sorted(
+    name.split("::")[1] for name in torch._C._dispatch_get_all_op_names() if "dnnl_norm::" in name
+)
+FULL_SIZE = {"input", "residual", "output", "grad_output", "grad_input", "result"}
+SLOT, SLOTS = 1024, 10
+NONSENSE = {
+    "eps": [-1.0, math.nan],
+    "momentum": [math.nan, None],
+    "slope": [math.inf, -2.0],
+    "negative_slope": [math.nan, -2.0],
+    "activation": ["gelu", "", "none"],
+    "size": [0, -3, 2**62],
+    "alpha": [math.inf, 0.0],
+    "beta": [math.nan, 0.0],
+    "k": [-math.inf],
+    "algorithm": [0, -1],
+    "convention": ["caffe"],
+    "strides": [[1], [0, 0, 0], [-1, 1], [2**62] * 4],
+    "wanted": [[], [True] * 5],
+}
+
+
+class Arguments:
+    """Draws a valid call, and damages it."""
+
+    def __init__(self, seed):
+        self.rng, generator = random.Random(seed), torch.Generator().manual_seed(seed)
+        values = torch.rand(SLOT * (SLOTS + 2), generator=generator) + 0.5
+        self.clean = {dtype: values.to(dtype) for dtype in oracle.DTYPES}
+        for dtype in (torch.uint8, torch.int8, torch.int64):
+            self.clean[dtype] = ((values - 0.5) * 255).long().to(dtype)
+        self.arenas = {dtype: values.clone() for dtype, values in self.clean.items()}
+
+    def view(self, shape, dtype, offset, gap=1):
+        strides, step = [0] * len(shape), gap
+        for axis in self.rng.sample(range(len(shape)), len(shape)):
+            strides[axis], step = step, step * max(shape[axis], 1)
+        return self.arenas[dtype].as_strided(shape, strides, offset)
+
+    def valid(self, name):
+        rng, call = self.rng, {}
+        spatial = [rng.choice([1, 2, 3, 6]) for _ in range(rng.randint("lrn" in name, 2))]
+        shape = [rng.choice([0, 1, 2, 2, 3, 3]), rng.choice([1, 2, 3, 9]), *spatial]
+        dtype, with_stats = rng.choice(oracle.DTYPES), rng.random() < 0.7
+        wide = torch.promote_types(dtype, torch.float32)
+        kinds = dict.fromkeys(FULL_SIZE, (shape, dtype))
+        kinds |= dict.fromkeys(["stats", "grad_means"], ([2, shape[1]], torch.float64))
+        kinds["workspace"] = [(math.prod(shape) + 7) // 8 + 8], torch.uint8
+        choices = {
+            "activation": list(oracle.ACTIVATIONS),
+            "size": [1, 2, 3, 4],
+            "algorithm": [0xAFF, 0xBFF],
+            "convention": ["torch", "onnx", "onednn"],
+            "beta": [0.75, 0.5, 1.0, 0.3],
+            "strides": [[], list(self.view(shape, dtype, 0).stride())],
+            **dict.fromkeys(["slope", "negative_slope"], (0.01,)),
+        }
+        offsets = iter(range(SLOT, SLOT * SLOTS, SLOT))
+        for argument in getattr(torch.ops.dnnl_norm, name).default._schema.arguments:
+            key, kind = argument.name, str(argument.type)
+            if "Tensor" in kind:
+                keep = (
+                    with_stats if key.endswith(("mean", "var", "variance")) else rng.random() < 0.7
+                )
+                keep = keep or kind == "Tensor" or key in ("input", "workspace")
+                size, element = kinds.get(key, ([shape[1]], wide))
+                call[key] = self.view(size, element, next(offsets)) if keep else None
+            elif key == "wanted":
+                call[key] = [rng.random() < 0.6 for _ in range(argument.N)]
+            else:
+                call[key] = rng.choice(
+                    choices.get(key, [True, False] if kind == "bool" else [0.1, 0.6])
+                )
+        return call
+
+    def damage(self, call):
+        rng = self.rng
+        tensors = [key for key, value in call.items() if isinstance(value, torch.Tensor)]
+        key = rng.choice(tensors * 4 + [key for key in call if key in NONSENSE] or [None])
+        if key not in tensors:
+            call.update({key: rng.choice(NONSENSE[key])} if key else {})
+            return
+        t, other = call[key], call[rng.choice(tensors)]
+        shape, dtype, offset = list(t.shape), t.dtype, t.storage_offset()
+        resized = [max(0, n + rng.choice([-1, 0, 0, 1])) for n in shape]
+        call[key] = rng.choice(
+            [
+                lambda: None,
+                lambda: other,
+                lambda: self.view(resized, dtype, offset),
+                lambda: self.view(rng.choice([shape[1:], [*shape, 1]]), dtype, offset),
+                lambda: self.view(shape, rng.choice(list(self.arenas)), offset),
+                lambda: self.view(shape, dtype, offset + 1, gap=rng.choice([1, 2])),
+                lambda: self.view(shape, dtype, other.storage_offset() + rng.randrange(4)),
+                lambda: self.arenas[dtype].as_strided(
+                    shape, [rng.randrange(3) for _ in shape], offset
+                ),
+            ]
+        )()
+
+
+def layer_terms(a, like, mean, variance):
+    """Returns xhat, the scale, and the activation's argument, in float64."""
+
+    def per_channel(values, default):
+        return default if values is None else values.reshape(-1, *[1] * (like.dim() - 2))
+
+    invstd = (per_channel(variance, None) + a["eps"]).rsqrt()
+    xhat, weight = (like - per_channel(mean, None)) * invstd, per_channel(a["weight"], 1)
+    z = xhat * weight + per_channel(a["bias"], 0)
+    return xhat, weight * invstd, z if a["residual"] is None else z + a["residual"]
+
+
+def activate(a, z):
+    if a["activation"] == "leaky_relu":
+        return torch.where(z > 0, z, z * a.get("slope", a.get("negative_slope")))
+    return oracle.ACTIVATIONS[a["activation"]](z)
+
+
+def channel_sums(t):
+    return t.sum([0, *range(2, t.dim())])
+
+
+def expected_forward(name, a, returned):
+    """Returns the right return values, with None for any unchecked, and the arguments written."""
+    x, written = a["input"], {}
+    count = x.numel() // max(x.shape[1], 1)
+    mean = channel_sums(x) / max(count, 1)
+    variance = channel_sums((x - mean.view(-1, *[1] * (x.dim() - 2))) ** 2) / max(count, 1)
+    if name == "_batch_norm_stats":
+        return [torch.stack([mean, variance])], {}
+    keys = ("mean", "variance") if "mean" in a else ("running_mean", "running_var")
+    if a[keys[0]] is not None and not a.get("training", a.get("momentum") is not None):
+        mean, variance = a[keys[0]], a[keys[1]]
+    elif a[keys[0]] is not None and count:
+        for key, batch in zip(keys, [mean, variance * count / (count - 1)], strict=True):
+            written[key] = a[key].lerp(batch, a["momentum"])
+    y = activate(a, layer_terms(a, x, mean, variance)[2])
+    stats = torch.stack([mean, variance]) if a.get("for_backward") and count else None
+    if "output" in a:
+        return [stats], written | {"output": y}
+    return [y, stats], written | ({"input": y} if returned[0] is a["given"]["input"] else {})
+
+
+def expected_backward(name, a, returned):
+    g, given = a["grad_output"], a["given"]
+    xhat, scale, z = layer_terms(a, g if a["input"] is None else a["input"], *a["stats"])
+    if a["activation"] in ("silu", "hardswish"):
+        (g,) = torch.autograd.grad(activate(a, z.requires_grad_()), z, g)
+    elif a["activation"] and g.numel():
+        like = given.get("grad_input", given["grad_output" if a["input"] is None else "input"])
+        arranged = torch.ops.dnnl_norm.batch_norm(
+            like, *torch.ones(2, g.shape[1], dtype=like.dtype)
+        )
+        bits = (a["workspace"].long().unsqueeze(1) >> torch.arange(8) & 1).flatten().bool()
+        closed = g * a["slope"] if a["activation"] == "leaky_relu" else 0
+        g = torch.where(bits.as_strided(g.shape, a.get("strides") or arranged.stride()), g, closed)
+    sums = torch.stack([channel_sums(g), channel_sums(g * xhat)])
+    if name == "_batch_norm_grad_sums":
+        return [sums], {}
+    means = (
+        sums * g.shape[1] / max(g.numel(), 1) if a.get("grad_means") is None else a["grad_means"]
+    )
+    mean_g, mean_g_xhat = means.reshape(2, -1, *[1] * (g.dim() - 2))
+    dx = scale * (g if a["frozen"] else g - mean_g - xhat * mean_g_xhat)
+    grads = [dx, sums[1], sums[0], g][-len(a["wanted"]) :]
+    grads = [grad if wanted else None for grad, wanted in zip(grads, a["wanted"], strict=True)]
+    return grads, {"grad_input": dx} if "grad_input" in a else {}
+
+
+def expected_lrn(name, a, returned):
+    x, within = a["input"].requires_grad_(), a["algorithm"] == 0xBFF
+    size, alpha = (1, 0.0) if a["size"] > 100 else (a["size"], a["alpha"])
+    result = oracle.lrn(x, size, alpha, a["beta"], a["k"], within, a["convention"])
+    if a.get("grad_output") is not None:
+        (result,) = torch.autograd.grad(result, x, a["grad_output"])
+    return ([], {"result": result}) if "result" in a else ([result], {})
+
+
+def check_value(actual, expected, what):
+    if actual.dtype == torch.int8:
+        expected = expected.nan_to_num().clamp(-128, 127)
+    oracle.assert_near(actual, expected, 1e-4 if actual.itemsize > 2 else 1e-2, floor=1, what=what)
+
+
+def run_call(name, call, source):
+    """Returns whether the operator accepted the call."""
+    before = {k: oracle.exact(v) if isinstance(v, torch.Tensor) else v for k, v in call.items()}
+    if name.lstrip("_").removesuffix("_eager") == "batch_norm" and call["input"] is not None:
+        residual = call["residual"]  # The public operator rounds it to the input's dtype.
+        before["residual"] = None if residual is None else residual.to(call["input"].dtype).double()
+    try:
+        returned = getattr(torch.ops.dnnl_norm, name).default(*call.values())
+    except (RuntimeError, ValueError, TypeError) as error:
+        assert "INTERNAL ASSERT" not in str(error), error
+        accepted = False
+    else:
+        accepted, returned = True, returned if isinstance(returned, tuple) else (returned,)
+        backward = expected_backward if "stats" in call else expected_forward
+        reference = expected_lrn if "lrn" in name else backward
+        values, written = reference(name, before | {"given": call}, returned)
+        for index, (actual, expected) in enumerate(zip(returned, values, strict=False)):
+            if expected is not None:
+                check_value(actual, expected, f"result {index}")
+        for key, expected in written.items():
+            check_value(call[key], expected, key)
+        for t in (call[key] for key in written):
+            t.copy_(source.clean[t.dtype].as_strided(t.shape, t.stride(), t.storage_offset()))
+    for dtype in {t.dtype for t in call.values() if isinstance(t, torch.Tensor)}:
+        assert torch.equal(source.arenas[dtype], source.clean[dtype]), "a stray write"
+    return accepted
+
+
+def fuzz(calls, seed):
+    """Returns how many calls each operator accepted and refused."""
+    source, counts = Arguments(seed), collections.Counter()
+    for index in range(calls):
+        name = OPERATORS[index % len(OPERATORS)]
+        call = source.valid(name)
+        for _ in range(source.rng.choice([0, 1, 1, 1, 2, 3])):
+            source.damage(call)
+        try:
+            counts[name, run_call(name, call, source)] += 1
+        except Exception as error:
+            shown = {
+                k: (v.dtype, v.shape, v.stride(), v.storage_offset()) if torch.is_tensor(v) else v
+                for k, v in call.items()
+            }
+            raise AssertionError(f"seed {seed}, call {index}: {name} with {shown}") from error
+    return counts
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--calls", type=int, default=100_000)
+    parser.add_argument("--seed", type=int, default=1)
+    counts = fuzz(**vars(parser.parse_args()))
+    for name in OPERATORS:
+        print(f"{name}: {counts[name, True]} right, {counts[name, False]} refused")

@@ -1,0 +1,30 @@
+"""Other CPUs. This needs Debian's qemu-user and g++-aarch64-linux-gnu, on x86-64."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+ROOT = Path(__file__).parents[2]
+WITHOUT_AVX = """
+import pytest, sys, torch_dnnl_norm as dn
+assert dn.info().cpu_isa == "default"
+selection = "test_every_fusion and relu6 or test_every_kernel and 0.75 or test_half_types"
+files = ["tests/test_batch_norm.py", "tests/test_lrn.py"]
+sys.exit(pytest.main(["-q", "--backend=default", "-k", selection, *files]))
+"""
+
+
+def test_baseline_kernels_on_a_cpu_without_avx():
+    # OpenBLAS may have been told to use this machine's instructions.
+    environment = {k: v for k, v in os.environ.items() if not k.startswith("OPENBLAS_")}
+    command = ["qemu-x86_64", "-cpu", "Nehalem", sys.executable, "-c", WITHOUT_AVX]
+    subprocess.run(command, cwd=ROOT, env=environment, check=True)
+
+
+def test_kernels_compile_for_aarch64(tmp_path):
+    flags = ["-std=c++17", "-O2", "-Wall", "-Werror", "-fPIC", "-shared", "-Wl,--no-undefined"]
+    sources, library = sorted(ROOT.glob("csrc/cpu/*.cpp")), tmp_path / "kernels.so"
+    command = ["aarch64-linux-gnu-g++", *flags, "-Icsrc", *sources, "-o", library]
+    subprocess.run(command, cwd=ROOT, check=True)
+    assert library.read_bytes()[18] == 183  # The ELF header's code for AArch64.
