@@ -19,6 +19,7 @@ FLAGS = ["-O2", "-g0", "-fvisibility=hidden", "-fvisibility-inlines-hidden"]
 # Contraction is off so that an element gets the same bits on every path through a kernel.
 KERNEL_FLAGS = ["-ftree-vectorize", "-ffp-contract=off", "-fno-math-errno", "-fno-trapping-math"]
 EXTRA_KERNEL_FLAGS = os.environ.get("DNNL_NORM_FLAGS", "").split()  # For sanitizers.
+CUDA_FLAGS = ["-O3", "-fmad=false", "-Xcompiler=-fvisibility=hidden"]
 AVX2 = ["-mavx2", "-mfma", "-mf16c"]
 AVX512 = [*AVX2, "-mbmi2", "-mavx512f", "-mavx512bw", "-mavx512vl", "-mavx512dq"]
 X86_FLAGS = {"avx2": AVX2, "avx512": AVX512}
@@ -88,7 +89,7 @@ def extension_options() -> dict:
 
     if torch.__version__ < (2, 11):
         sys.exit(f"torch_dnnl_norm needs torch 2.11 or later, found {torch.__version__}")
-    toolkit = find_cuda_toolkit(torch.version.cuda) if sources("csrc/cuda/*.cu") else None
+    toolkit = find_cuda_toolkit(torch.version.cuda)
     if toolkit:
         os.environ["CUDA_HOME"] = str(toolkit)  # Read when cpp_extension is imported.
         if not os.environ.get("TORCH_CUDA_ARCH_LIST") and not torch.cuda.is_available():
@@ -118,10 +119,7 @@ def extension_options() -> dict:
         extensions.append(
             CUDAExtension(
                 **library("cuda", "csrc/cuda/*.cu", "csrc/cuda/*.cpp"),
-                extra_compile_args={
-                    "cxx": FLAGS,
-                    "nvcc": ["-O3", "-Xcompiler=-fvisibility=hidden"],
-                },
+                extra_compile_args={"cxx": FLAGS, "nvcc": CUDA_FLAGS},
             )
         )
 
