@@ -1,4 +1,5 @@
 import os
+import re
 import zlib
 
 import emulation
@@ -35,8 +36,10 @@ def pytest_configure(config):
 def pytest_generate_tests(metafunc):
     backends = chosen_backends(metafunc.config)
     devices = sorted({"cuda" if name == "cuda" else "cpu" for name in backends})
+    # A test may use either name for a parameter of its own.
+    own = " ".join(str(mark.args[0]) for mark in metafunc.definition.iter_markers("parametrize"))
     for fixture, values in (("backend", backends), ("device", devices)):
-        if fixture in metafunc.fixturenames:
+        if fixture in metafunc.fixturenames and fixture not in re.findall(r"\w+", own):
             marked = [pytest.param(v, marks=[pytest.mark.gpu] * (v == "cuda")) for v in values]
             metafunc.parametrize(fixture, marked, indirect=True)
 
