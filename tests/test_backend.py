@@ -276,7 +276,7 @@ def test_transforms_are_left_to_stock():
 
 
 def test_forward_mode_is_left_to_stock():
-    model, calls, x = randomize(Net(lambda m, x: m.bn(x).relu()).double()).eval(), [], images()
+    model, calls, x = nn.LocalResponseNorm(3, 0.5), [], images()
 
     def tangent(x):
         with forward_ad.dual_level():

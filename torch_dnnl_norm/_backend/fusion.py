@@ -21,12 +21,15 @@ _BATCH_NORM_DEFAULTS = {
 }
 _NATIVE_ORDER = ("input", "weight", "bias", "running_mean", "running_var", "training")
 _LRN_DEFAULTS = {"input": None, "size": None, "alpha": 1e-4, "beta": 0.75, "k": 1.0}
+# Where these functions live differs between releases of torch.
+_TRANSFORMS = ("enter_dual_level", "make_dual", "increment_nesting")
 
 
 def is_replaceable(graph: Graph) -> bool:
-    """Whether `graph` has norm layers for us. Our operators have no forward-mode derivative."""
+    """Whether `graph` has norm layers for us. Ours run under neither functorch nor forward AD."""
     targets = {target(node) for node in graph.nodes}
-    if forward_ad._current_level >= 0 or torch._C._enter_dual_level in targets:
+    names = [getattr(function, "__name__", "") for function in targets]
+    if forward_ad._current_level >= 0 or any(name.endswith(_TRANSFORMS) for name in names):
         return False
     return not targets.isdisjoint(OUR_OPERATORS) or any(
         _batch_norm_arguments(node) or _lrn_arguments(node) for node in graph.nodes
