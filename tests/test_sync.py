@@ -442,3 +442,84 @@ def test_survivors_of_a_dead_rank_raise(pools):
         assert ranks.run(last_rank_dies, survivors=2) == [True, True]
     finally:
         ranks.stop()
+
+
+def library_model(name):
+    if name == "timm":
+        import timm
+
+        return timm.create_model("test_efficientnet", num_classes=3)
+    if name == "transformers":
+        from transformers import ResNetConfig, ResNetModel
+
+        config = ResNetConfig(embedding_size=4, hidden_sizes=[8, 16], depths=[1, 1])
+        return nn.Sequential(ResNetModel(config).embedder, ResNetModel(config).encoder.stages[0])
+    from torchvision.models.resnet import BasicBlock
+
+    shortcut = nn.Sequential(nn.Conv2d(3, 8, 1), nn.BatchNorm2d(8))
+    return nn.Sequential(BasicBlock(3, 8, downsample=shortcut), BasicBlock(8, 8))
+
+
+def converted_model(device, name, steps, hooked=False):
+    stock = library_model(name).double()
+    model = copy.deepcopy(stock)
+    for step in steps:
+        model = step(model)
+    if hooked and dist.get_rank() == 0:  # This rank then fuses nothing.
+        for module in model.modules():
+            module.register_forward_hook(lambda *args: None)
+    return check_model(device, stock, model, side=32, tolerance=1e-10, block=dn.recompute)
+
+
+SYNCHRONIZE = dn.SyncBatchNorm.convert_sync_batchnorm
+ROUTES = {
+    "stock model": [SYNCHRONIZE],
+    "converted model": [dn.convert, SYNCHRONIZE],
+    "stock's layers": [nn.SyncBatchNorm.convert_sync_batchnorm, dn.convert],
+}
+
+
+@pytest.mark.parametrize("route", ROUTES)
+def test_whole_model_under_ddp(ranks, route):
+    pytest.importorskip("torchvision")
+    agree(ranks, converted_model, "torchvision", ROUTES[route])
+
+
+@pytest.mark.parametrize("name", ["torchvision", "timm", "transformers"])
+@pytest.mark.parametrize("hooked", [False, True])
+def test_libraries_with_hooks_on_one_rank(pair, name, hooked):
+    pytest.importorskip(name)
+    agree(pair, converted_model, name, ROUTES["converted model"], hooked)
+
+
+def compiled_model(device, backend):
+    torch._dynamo.reset()
+    stock = library_model("torchvision")[0].double()
+    model = SYNCHRONIZE(dn.convert(copy.deepcopy(stock)))
+    model.compile(backend=backend, fullgraph=True)
+    return check_model(device, stock, model)
+
+
+@pytest.mark.parametrize("compiler", ["aot_eager", "dnnl_norm"])
+def test_compiled_model_under_ddp(pair, compiler):
+    pytest.importorskip("torchvision")
+    agree(pair, compiled_model, compiler)
+
+
+def traced(device):
+    check_layer(device, wrap=lambda layer: torch.fx.symbolic_trace(Calls(layer)), adds=True)
+    with pytest.raises(RuntimeError, match="cannot record"):
+        torch.jit.trace(dn.SyncBatchNorm(3, device=device), torch.randn(2, 3, device=device))
+
+
+class Calls(nn.Module):
+    def __init__(self, layer):
+        super().__init__()
+        self.layer = layer
+
+    def forward(self, x, residual):
+        return self.layer(x, residual)
+
+
+def test_tracing_never_drops_the_synchronization(pair):
+    pair.run(traced)

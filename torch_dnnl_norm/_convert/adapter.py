@@ -32,6 +32,8 @@ class Adapter:
     # For a plain BatchNorm layer: how a site runs it.
     runner: Runner | None = None
     is_norm: bool = False
+    # A class that has `methods`, to derive from in place of the stock one.
+    base: type | None = None
 
     def applies_to(self, module: nn.Module) -> bool:
         return self.is_norm or any(True for _ in self.sites_of(module))

@@ -38,6 +38,7 @@ def _subclass(stock: type, adapter: Adapter, originals: tuple[Any, ...]) -> type
     namespace: dict[str, Any] = {
         name: _method(stock, name, original, replacement)
         for (name, replacement), original in zip(adapter.methods.items(), originals, strict=True)
+        if adapter.base is None
     }
     # TorchScript finds a class's source by these. torch.fx must not take ours for torch.nn's, as it
     # would keep them in its result.
@@ -47,7 +48,7 @@ def _subclass(stock: type, adapter: Adapter, originals: tuple[Any, ...]) -> type
     if hasattr(stock, "__firstlineno__"):
         namespace["__firstlineno__"] = stock.__firstlineno__
     namespace.update(__qualname__=stock.__qualname__, __doc__=stock.__doc__, __reduce_ex__=_reduce)
-    cls = type(stock.__name__, (stock,), namespace)
+    cls = type(stock.__name__, (adapter.base or stock,), namespace)
     _STOCK[cls], _ADAPTERS[cls] = stock, adapter
     if adapter.runner is not None:
         RUNNERS[cls] = adapter.runner

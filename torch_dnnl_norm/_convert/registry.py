@@ -1,10 +1,14 @@
 """Finds the adapter for a class. Classes are listed by name, so no library is imported."""
 
-from . import timm, torch_nn, torchvision, transformers
+from . import sync, timm, torch_nn, torchvision, transformers
 from .adapter import Adapter
 from .classes import stock_class
 
-ADAPTERS = torch_nn.ADAPTERS | torchvision.ADAPTERS | timm.ADAPTERS | transformers.ADAPTERS
+ADAPTERS = {
+    name: adapter
+    for library in (torch_nn, sync, torchvision, timm, transformers)
+    for name, adapter in library.ADAPTERS.items()
+}
 
 
 def listed_adapter(cls: type) -> Adapter | None:

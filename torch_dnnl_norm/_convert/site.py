@@ -12,6 +12,7 @@ from torch.nn.modules import module as _module
 
 from .. import _modules
 from .._routing import uses_kernels
+from .._sync import SyncBatchNorm
 
 # (layer, input, residual, activation, negative_slope) -> the output, or NotImplemented for an
 # input that is left to the layer's own forward.
@@ -89,11 +90,20 @@ class Site:
             return "it has an activation of its own"
         if is_observed(norm):
             return "it has a hook or a replaced forward"
+        if self._shortcut_uses_norm():
+            return "the shortcut uses it too, and fusion would run that first"
+        return self._obstacle_after_norm()
+
+    def _shortcut_uses_norm(self) -> bool:
         if isinstance(self.shortcut, nn.Module):
             for module in self.shortcut.modules():
-                if module is norm:
-                    return "the shortcut uses it too, and fusion would run that first"
-        return self._obstacle_after_norm()
+                if module is self.norm:
+                    return True
+        return False
+
+    def shortcut_always_first(self) -> bool:
+        """Ranks must communicate in one order, even if a hook stops just one of them fusing."""
+        return isinstance(self.norm, SyncBatchNorm) and not self._shortcut_uses_norm()
 
     def _obstacle_after_norm(self) -> str | None:
         for module in self.between:
@@ -115,9 +125,9 @@ class Site:
     def run(self, x: Tensor, residual: Any = None) -> Tensor:
         fuses = self.obstacle() is None and uses_kernels(x)
         shortcut = self.shortcut
+        if shortcut is not None and (fuses or self.shortcut_always_first()):
+            residual, shortcut = shortcut(residual), None
         if fuses and self.adds:
-            if shortcut is not None:
-                residual, shortcut = shortcut(residual), None
             fuses = _is_alike(residual, x)
         if fuses:
             output = self._run_fused(RUNNERS[type(self.norm)], x, residual)

@@ -17,23 +17,10 @@ from .classes import stock_class
 from .site import RUNNERS, Site, activation_of, is_observed
 
 
-def in_stock_layout(x: Tensor) -> Tensor:
-    """`x`, arranged as stock BatchNorm arranges its output: a later view() may rely on that."""
-    if x.is_contiguous():
-        return x
-    if x.dim() in (4, 5):
-        layout = torch.channels_last if x.dim() == 4 else torch.channels_last_3d
-        if x.is_contiguous(memory_format=layout):
-            return x
-        if x.stride(0) >= x.stride(2) >= x.stride(-2) >= x.stride(-1) > x.stride(1) > 0:
-            return x.contiguous(memory_format=layout)
-    return x.contiguous()
-
-
 def run_stock_layer(
     layer: Any, x: Tensor, residual: Tensor | None, activation: str | None, slope: float
 ) -> Tensor:
-    return _modules.run_layer(layer, in_stock_layout(x), residual, activation, slope)
+    return _modules.run_layer(layer, _modules.in_stock_layout(x), residual, activation, slope)
 
 
 def _run_our_layer(

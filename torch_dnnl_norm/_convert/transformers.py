@@ -34,10 +34,18 @@ def _block_sites(block: Any) -> list[Site]:
 
 def _block_forward(block: Any, x: Tensor) -> Tensor:
     sites = _block_sites(block)
-    if not sites or sites[0].obstacle() is not None or not uses_kernels(x):
+    if not sites:
+        return NotImplemented
+    site, residual = sites[0], x
+    fuses = site.obstacle() is None and uses_kernels(x)
+    if site.shortcut_always_first():
+        residual, site.shortcut = block.shortcut(x), None
+        if not fuses:
+            return block.activation(block.layer(x).add_(residual))
+    elif not fuses:
         return NotImplemented
     layers = plain_layers(block.layer)
-    return sites[0].run(layers[-1].convolution(run_layers(layers[:-1], x)), x)
+    return site.run(layers[-1].convolution(run_layers(layers[:-1], x)), residual)
 
 
 _CONV_LAYER = Adapter(

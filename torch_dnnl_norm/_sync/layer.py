@@ -9,7 +9,7 @@ from torch.fx import Proxy
 
 from .. import _fx
 from .._enums import Flags
-from .._modules import FusedBatchNorm, run_layer
+from .._modules import FusedBatchNorm, in_stock_layout, run_layer
 from .exchange import peers_in
 from .training import train_layer
 
@@ -18,6 +18,8 @@ def run_sync_layer(
     layer: Any, input: Tensor, residual: Tensor | None, activation: str | None, slope: float
 ) -> Tensor:
     """Synchronized if `layer` is training and has peers, and else plain BatchNorm."""
+    if layer._stock_layout and isinstance(input, Tensor):
+        input = in_stock_layout(input)
     peers = peers_in(layer.process_group) if layer.training and not layer._frozen else None
     if peers is not None:
         return train_layer(layer, input, residual, activation, slope, peers)
@@ -33,6 +35,8 @@ class SyncBatchNorm(FusedBatchNorm):
     :class:`BatchNorm2d`, and any input of rank 2 or more. In eval mode, with one rank, or with no
     process group, it is plain BatchNorm and communicates nothing.
     """
+
+    _stock_layout = False  # Set on a layer that took a stock one's place.
 
     def __init__(
         self,
@@ -63,7 +67,7 @@ class SyncBatchNorm(FusedBatchNorm):
     def _check_input_dim(self, input: Tensor) -> None:
         if input.dim() < 2:
             raise ValueError(f"expected at least 2D input (got {input.dim()}D input)")
-        if input.size(1) == 0:
+        if not torch.jit.is_tracing() and input.size(1) == 0:
             raise ValueError("SyncBatchNorm number of input channels should be non-zero")
 
     def forward(self, input: Tensor, residual: Tensor | None = None) -> Tensor:
@@ -94,15 +98,15 @@ class SyncBatchNorm(FusedBatchNorm):
 
     @classmethod
     def convert_sync_batchnorm(cls, module: nn.Module, process_group: Any = None) -> nn.Module:
-        """Replaces every BatchNorm layer in `module`, stock, ours or converted, with this class.
+        """Turns every BatchNorm layer in `module`, stock, ours or converted, into this class.
 
-        Parameters, buffers, state-dict keys, hooks and fusions are kept. Returns `module`, or its
-        replacement if it is such a layer itself.
+        Parameters, buffers, state-dict keys, hooks and fusions are kept. Returns `module`, or a new
+        layer if it is such a layer itself.
         """
         from .._convert.sync import synchronize  # The converter is built on this file.
 
         check_group(process_group)
-        return synchronize(module, process_group, cls)
+        return synchronize(module, process_group)
 
 
 def check_group(group: Any) -> None:
