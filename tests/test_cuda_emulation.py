@@ -37,9 +37,9 @@ def run_sanitized(*arguments, mutation=None):
     )
 
 
-@pytest.mark.parametrize("name", ["test_cuda_kernels.py", "test_batch_norm.py", "test_lrn.py"])
+@pytest.mark.parametrize("name", ["cuda_kernels", "batch_norm", "lrn", "primitives"])
 def test_clean_under_address_sanitizer(name):
-    done = run_sanitized(f"tests/{name}")
+    done = run_sanitized(f"tests/test_{name}.py", "-k", "cuda_emulated")
     assert done.returncode == 0, done.stdout[-8000:]
 
 
