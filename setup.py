@@ -104,6 +104,9 @@ def extension_options() -> dict:
             extra_compile_args=[*FLAGS, *openmp],
         )
     ]
+    if Path(sysconfig.get_path("include"), "Python.h").exists():  # It only saves time per call.
+        options = library("eager", "csrc/python/*.cpp") | {"py_limited_api": False}
+        extensions.append(CppExtension(**options, extra_compile_args=FLAGS))
     # Separate libraries, so that the linker cannot hand the baseline an AVX copy of a function.
     isa_flags = {"default": [], **(X86_FLAGS if platform.machine() == "x86_64" else {})}
     extensions += [

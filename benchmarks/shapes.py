@@ -70,14 +70,19 @@ def run_sweep(args: Namespace) -> dict:
 
 def run_scaling(args: Namespace) -> dict:
     """A training step's cost at ten times the batch, over that at the usual one."""
-    results = {}
+    from .memory import allocations  # That needs torchvision, which the other suites do not.
+
+    results, norm = {}, dn.BatchNorm2d(256, activation="relu", device=args.device)
     for layout in LAYOUTS:
-        steps = {}
+        steps, peaks = {}, {}
         for batch in (32, 320):
             layer = Layer((batch, 256, 56, 56), layout, torch.float32, args.device, True)
-            steps[batch] = contenders.batch_norm(layer, ["ours"], "relu")["ours"]
+            steps[batch] = layer.through_autograd(norm, *norm.parameters())
+            x = layer.x
+            peaks[batch] = allocations(
+                lambda x=x: norm(x.detach().requires_grad_()).sum(), args.device
+            )[1]
         times = timing.race(steps, args.rounds)
-        peaks = {batch: memory.peak_bytes(step, args.device) for batch, step in steps.items()}
         results[layout] = [times[320] / times[32], peaks[320] / peaks[32]]
     rows = [[layout, *ratios] for layout, ratios in results.items()]
     timing.print_table("256x56x56, batch 320 over batch 32", ["", "time", "peak memory"], rows)

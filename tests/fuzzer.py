@@ -1,4 +1,4 @@
-"""Calls every operator with damaged arguments. Each call must be right, or raise and change nothing.
+"""Calls every operator with damaged arguments. Each must be right, or raise and change nothing.
 
 All tensors are views of a few arenas, so a write to anywhere else in them shows.
 """

@@ -41,7 +41,9 @@ int main() {
   while (scanf("%ld %ld %ld %d", &outer, &channels, &inner, &threads) == 4) {
     const Partition p({outer, channels, inner}, threads);
     const int64_t numel = p.shape.numel();
-    const auto whole_channels = [&](int task) { return p.task_channels(task).size() * outer * inner; };
+    const auto whole_channels = [&](int task) {
+      return p.task_channels(task).size() * outer * inner;
+    };
     const double sums = imbalance(p.tasks, threads, numel, [&](int task) {
       if (p.by_channel) return whole_channels(task);
       return total_size(p.task_tiles(task), [&](int64_t tile) { return tile_size(p, tile); });
@@ -51,7 +53,8 @@ int main() {
     });
 
     float result;
-    const Lrn args{DType::kFloat32, outer, inner, 1, {channels}, 2, 2, 1, 1, 1, nullptr, nullptr, &result};
+    const Lrn args{DType::kFloat32, outer,   inner,  1, {channels}, 2, 2, 1, 1, 1,
+                   nullptr,         nullptr, &result};
     const LrnTiling tiling(args, threads);
     const double lrn = imbalance(tiling.tasks(), threads, numel, [&](int task) {
       return total_size(share(tiling.tiles(), tiling.tasks(), task), [&](int64_t tile) {

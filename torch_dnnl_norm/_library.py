@@ -1,7 +1,9 @@
 """Loads the compiled operators, and hands them the kernels for this machine."""
 
 import ctypes
+import importlib
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -59,6 +61,14 @@ def usable_cpu_isas() -> list[str]:
     return ["default", *(isa for isa in allowed[1:] if find(f"cpu_{isa}"))]
 
 
+def _load_short_cut() -> Callable[..., torch.Tensor | None]:
+    """The function in csrc/python. A build without Python's headers lacks it, and declines all."""
+    try:
+        return importlib.import_module(f"{__package__}._lib.eager").batch_norm
+    except ModuleNotFoundError:
+        return lambda *arguments: None
+
+
 def info() -> Info:
     """Names the CPU instruction set in use, and says whether CUDA kernels were built in."""
     return Info(_CPU_ISA, HAS_CUDA, str(torch.__version__))
@@ -72,3 +82,4 @@ if HAS_CUDA:
     use_kernels(find("cuda"), cuda=True)
 
 ops = torch.ops.dnnl_norm
+try_batch_norm = _load_short_cut()

@@ -2,11 +2,14 @@
 
 import torch as _torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling as _is_dynamo_compiling
 
 from . import _checks, _fx, _reference
 from ._enums import Algorithm
 from ._enums import check_activation as _check_activation
+from ._library import HAS_CUDA as _HAS_CUDA
 from ._library import ops as _ops
+from ._library import try_batch_norm as _try_batch_norm
 from ._recompute import current as _recompute_block
 from ._routing import uses_kernels as _uses_kernels
 
@@ -43,6 +46,13 @@ def batch_norm(
         inplace: Permits overwriting a dense input that backward will not need. Use the return
             value either way.
     """
+    if not _is_dynamo_compiling():
+        output = _try_batch_norm(
+            _HAS_CUDA, input, running_mean, running_var, weight, bias, training, momentum, eps,
+            activation, negative_slope, residual, inplace,
+        )  # fmt: skip
+        if output is not None:
+            return output
     if not (type(momentum) is type(eps) is type(negative_slope) is float):
         momentum, eps = _checks.real("momentum", momentum), _checks.real("eps", eps)
         negative_slope = _checks.real("negative_slope", negative_slope)

@@ -41,8 +41,8 @@ std::tuple<Tensor, Tensor, Tensor> run_forward(const Tensor& input, const Option
   }
   if (update) {
     return call_operator<batch_norm_update>("dnnl_norm::_batch_norm_update", input, *s.running_mean,
-                                            or_undefined(s.running_var), s.momentum, weight, bias, residual,
-                                            s.eps, activation, s.slope, for_backward);
+                                            or_undefined(s.running_var), s.momentum, weight, bias,
+                                            residual, s.eps, activation, s.slope, for_backward);
   }
   return call_operator<batch_norm_forward>("dnnl_norm::_batch_norm_forward", input, s.running_mean,
                                            s.running_var, weight, bias, residual, s.eps, activation,
@@ -152,10 +152,18 @@ class BatchNormFunction : public torch::autograd::Function<BatchNormFunction> {
     const int64_t facts = data.at("facts").toInt();
     const auto activation = static_cast<Activation>(facts / kActivationUnit);
     const auto strides = data.find("strides");
-    const Saved saved{t[0], t[1], t[2], t[3], t[4], t[5], data.at("eps").toDouble(),
-                      activation == Activation::kLeakyRelu ? data.at("slope").toDouble() : 0,
-                      activation, (facts & kFrozen) != 0,
-                      strides == data.end() ? std::vector<int64_t>() : strides->second.toIntVector()};
+    const Saved saved{
+        t[0],
+        t[1],
+        t[2],
+        t[3],
+        t[4],
+        t[5],
+        data.at("eps").toDouble(),
+        activation == Activation::kLeakyRelu ? data.at("slope").toDouble() : 0,
+        activation,
+        (facts & kFrozen) != 0,
+        strides == data.end() ? std::vector<int64_t>() : strides->second.toIntVector()};
 
     // Autograd numbers only the arguments that were present.
     std::array<bool, 4> wanted{true, saved.weight.defined(), (facts & kHasBias) != 0,
@@ -229,12 +237,15 @@ OptionalTensor flat(const OptionalTensor& argument) {
   return tensor.defined() && tensor.dim() != 1 ? tensor.reshape({-1}) : or_none(tensor);
 }
 
-std::tuple<Tensor, Tensor> batch_norm_eager(
-    const Tensor& input, const OptionalTensor& running_mean, const OptionalTensor& running_var,
-    const OptionalTensor& any_weight, const OptionalTensor& any_bias, bool training,
-    double momentum, double eps, ActivationName activation, double slope,
-    const OptionalTensor& any_residual, bool inplace) {
-  Settings s{running_mean, running_var, training, momentum, eps, parse_activation(activation), slope};
+std::tuple<Tensor, Tensor> batch_norm_eager(const Tensor& input, const OptionalTensor& running_mean,
+                                            const OptionalTensor& running_var,
+                                            const OptionalTensor& any_weight,
+                                            const OptionalTensor& any_bias, bool training,
+                                            double momentum, double eps, ActivationName activation,
+                                            double slope, const OptionalTensor& any_residual,
+                                            bool inplace) {
+  Settings s{running_mean, running_var, training, momentum, eps, parse_activation(activation),
+             slope};
   const OptionalTensor weight = flat(any_weight), bias = flat(any_bias);
   check_call(input, weight, bias, s);
   OptionalTensor residual = or_none(or_undefined(any_residual));

@@ -44,7 +44,8 @@ struct Batch {
   template <class T>
   static DN_INLINE void prefetch(const T* array, int64_t index) {
 #pragma GCC unroll 4
-    for (int line = 0; line < N * S::kLanes; line += 64 / sizeof(T)) cpu::prefetch(array, index + line);
+    for (int line = 0; line < N * S::kLanes; line += 64 / sizeof(T))
+      cpu::prefetch(array, index + line);
   }
 
   friend DN_INLINE Batch operator+(const Batch& a, const Batch& b) {
@@ -64,7 +65,8 @@ struct Batch {
 template <class A, class Visit>
 DN_INLINE void for_each_batch(int64_t begin, int64_t end, Visit visit) {
   constexpr int kLanes = Simd<A>::kLanes, kMost = 4;
-  for (; begin + kMost * kLanes <= end; begin += kMost * kLanes) visit(Batch<A, kMost>{}, begin, Full{});
+  for (; begin + kMost * kLanes <= end; begin += kMost * kLanes)
+    visit(Batch<A, kMost>{}, begin, Full{});
   if (kLanes == 16 && begin + 2 * kLanes <= end) {  // Common channel counts leave this much.
     visit(Batch<A, 2>{}, begin, Full{});
     begin += 2 * kLanes;

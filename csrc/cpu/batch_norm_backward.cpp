@@ -33,8 +33,9 @@ struct GradientTerms {
     if constexpr (is_gated(kAct)) {
       g = gated_gradient<kAct, S>(g, S::from_bits(read_bits(workspace, index)), slope);
     } else if constexpr (is_smooth(kAct)) {
-      const auto z = !kPlain && residual ? preactivation<S, true>(centered, k, residual, index, count)
-                                         : preactivation<S, false>(centered, k, residual, index, count);
+      const auto z = !kPlain && residual
+                         ? preactivation<S, true>(centered, k, residual, index, count)
+                         : preactivation<S, false>(centered, k, residual, index, count);
       g = smooth_gradient<kAct, S>(g, z);
     }
     return {g, centered};
@@ -58,8 +59,9 @@ struct GradientInput {
     const auto [g, centered] = terms(index, k, count);
     if (!kPlain && dresidual) S::store(dresidual + index, g, count, streaming);
     if (!kPlain && !dx) return;
-    const auto result =
-        !kPlain && frozen ? g * k[kScale] : S::fma(centered, k[kTilt], S::fma(g, k[kScale], k[kOffset]));
+    const auto result = !kPlain && frozen
+                            ? g * k[kScale]
+                            : S::fma(centered, k[kTilt], S::fma(g, k[kScale], k[kOffset]));
     S::store(dx + index, result, count, streaming);
   }
 };
@@ -79,7 +81,8 @@ class Backward final : public Phases {
     };
     streaming_ = args.grad_input != args.grad_output && streams(args.grad_input) &&
                  streams(args.grad_residual);
-    run_phases(context, partition_, *this, args.needs_sums(), args.grad_input || args.grad_residual);
+    run_phases(context, partition_, *this, args.needs_sums(),
+               args.grad_input || args.grad_residual);
   }
 
   void prepare(Range channels) const override {
@@ -165,7 +168,8 @@ class Backward final : public Phases {
   }
 
   template <Activation kAct, bool kPlain>
-  void map_with(const GradientTerms<T, kAct, kPlain>& terms, Range elements, Lookahead ahead) const {
+  void map_with(const GradientTerms<T, kAct, kPlain>& terms, Range elements,
+                Lookahead ahead) const {
     const GradientInput<T, kAct, kPlain> gradient{terms, static_cast<T*>(args_.grad_input),
                                                   static_cast<T*>(args_.grad_residual),
                                                   args_.frozen, streaming_};

@@ -45,7 +45,8 @@ struct Apply {
 
   template <class Count>
   DN_INLINE void operator()(int64_t index, const typename S::Value* k, Count count) const {
-    const auto z = preactivation<S, kResidual>(S::load(x + index, count) - k[kCenter], k, residual, index, count);
+    const auto z = preactivation<S, kResidual>(S::load(x + index, count) - k[kCenter], k, residual,
+                                               index, count);
     if constexpr (is_gated(kAct)) {
       if (workspace) write_bits<S::kLanes>(workspace, index, S::to_bits(gate<kAct, S>(z)), count);
     }
@@ -59,7 +60,9 @@ class Forward final : public Phases {
 
  public:
   Forward(Context& context, const BatchNormForward& args)
-      : args_(args), partition_(args.shape, context.threads), x_(static_cast<const T*>(args.input)) {
+      : args_(args),
+        partition_(args.shape, context.threads),
+        x_(static_cast<const T*>(args.input)) {
     const int64_t numel = args.shape.numel();
     const bool computes_stats = !args.mean.data;
     if (computes_stats) {

@@ -29,7 +29,8 @@ class Table {
   Table(Context& context, const Partition& partition, int rows)
       : partition_(&partition),
         repeat_(partition.planar ? 1 : partition.shape.inner),
-        pitch_(round_up(partition.shape.channels * repeat_ * partition.fold, kMaxLanes) + kMaxLanes),
+        pitch_(round_up(partition.shape.channels * repeat_ * partition.fold, kMaxLanes) +
+               kMaxLanes),
         data_(context.allocate<A>(rows * pitch_)) {}
 
   const A* row(int index) const { return data_ + index * pitch_; }

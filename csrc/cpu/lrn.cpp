@@ -48,9 +48,8 @@ Window<A> sum_leading_axes(const LrnTiling& tiling, const Box& box, bool mirrore
     A* const to = spare + (a - 1) % 2 * tiling.buffer_size();
     constexpr int kLanes = Simd<A>::kLanes;
     for_each_batch<A>(span.begin / kLanes * kLanes, round_up(span.end, kLanes),
-                      [&](auto batch, int64_t slot, auto) DN_LAMBDA {
-                        sum.template at<decltype(batch)>(slot).store(to + slot);
-                      });
+                      [&](auto batch, int64_t slot, auto)
+                          DN_LAMBDA { sum.template at<decltype(batch)>(slot).store(to + slot); });
     values = to;
   }
   return window(last);

@@ -24,32 +24,39 @@ class InversePower {
   explicit InversePower(double beta)
       : beta_(beta),
         beta_high_(static_cast<A>(std::round(beta * 256) / 256)),
-        beta_low_(static_cast<A>(beta - beta_high_)),
-        highest_(static_cast<A>(std::exp2(0.8 * S::kExponentBias / std::max(1.0, std::abs(beta))))),
-        lowest_(1 / highest_) {}
+        beta_low_(static_cast<A>(beta - beta_high_)) {
+    const double doublings = 0.8 * S::kExponentBias / std::max(1.0, std::abs(beta));
+    lowest_ = bit_cast<Word>(static_cast<A>(std::exp2(-doublings)));
+    span_ = bit_cast<Word>(static_cast<A>(std::exp2(doublings))) - lowest_;
+  }
 
   template <int N>
   DN_INLINE Result<Batch<A, N>> operator()(const Batch<A, N>& d) const {
-    auto all = ordinary(d.part[0]);
+    auto furthest = above_lowest(d.part[0]);
 #pragma GCC unroll 4
-    for (int n = 1; n < N; ++n) all = S::both(all, ordinary(d.part[n]));
-    if (__builtin_expect(S::to_bits(all) == S::kAllLanes, 1)) return approximate(d);
+    for (int n = 1; n < N; ++n) {
+      const auto distance = above_lowest(d.part[n]);
+      furthest = distance > furthest ? distance : furthest;
+    }
+    if (__builtin_expect(S::all_below(furthest, span_), 1)) return approximate(d);
     const InversePower copy = *this;  // Keeps this one's address from escaping.
     return {d.map([&](Value part) DN_LAMBDA { return copy.carefully(part).power; }),
             d.map([&](Value part) DN_LAMBDA { return copy.carefully(part).reciprocal; })};
   }
 
  private:
-  DN_INLINE typename S::Mask ordinary(Value d) const {
-    return S::both(S::less(S::broadcast(lowest_), d), S::less(d, S::broadcast(highest_)));
-  }
+  using Word = typename S::Word;
+  using Words = typename S::Words;
+
+  // Positive numbers order as their bits do. Smaller ones, negative ones and NaN come out large.
+  DN_INLINE Words above_lowest(Value d) const { return bit_cast<Words>(d) - lowest_; }
 
   // An ordinary lane gets the same bits as it would among ordinary neighbours.
   __attribute__((noinline, cold)) Result<Value> carefully(Value d) const {
     const auto rough = approximate(Batch<A, 1>{{d}});
     Result<Value> result{rough.power.part[0], rough.reciprocal.part[0]};
     for (int lane = 0; lane < S::kLanes; ++lane) {
-      if (lowest_ < d[lane] && d[lane] < highest_) continue;
+      if (above_lowest(d)[lane] < span_) continue;
       result.power[lane] = static_cast<A>(std::pow(double{d[lane]}, -beta_));
       result.reciprocal[lane] = 1 / d[lane];
     }
@@ -86,8 +93,6 @@ class InversePower {
 
   // With d = m 2^e and m near 1, the large part of the exponent, beta_high_ * e, is exact.
   DN_INLINE Value general(Value d) const {
-    using Word = typename S::Word;
-    using Words = typename S::Words;
     const Word root_half = bit_cast<Word>(A(0.70710678118654752440)), one = bit_cast<Word>(A(1));
     const Words biased = (bit_cast<Words>(d) + (one - root_half)) >> S::kMantissaBits;
     const Value m = bit_cast<Value>(bit_cast<Words>(d) + one - (biased << S::kMantissaBits));
@@ -108,7 +113,8 @@ class InversePower {
   }
 
   double beta_;
-  A beta_high_, beta_low_, highest_, lowest_;
+  A beta_high_, beta_low_;
+  Word lowest_, span_;  // The ordinary range, in which no step overflows.
 };
 
 }  // namespace dnnl_norm::cpu

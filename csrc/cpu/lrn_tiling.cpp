@@ -58,17 +58,19 @@ int64_t LrnTiling::volume() const {
 }
 
 void LrnTiling::choose_tile(int64_t numel, bool in_place) {
-  const int64_t kFirstLevel = KNOB("L1", 2048), kSecondLevel = KNOB("L2", 24576);  // Elements that suit those caches.
-  const int64_t kRun = KNOB("LRUN", 4096);  // Contiguous elements that memory serves at full speed.
-  const int64_t budget = std::clamp(numel / (4 * tasks_), kFirstLevel, kSecondLevel);
+  constexpr int64_t kFirstLevel = 2048, kSecondLevel = 32768;  // Elements that suit those caches.
+  constexpr int64_t kRun = 4096;  // Contiguous elements that keep streaming stores efficient.
+  const int64_t most = numel / (8 * tasks_);  // Several tiles per task even out the loads.
+  const int64_t budget = std::clamp(most, kFirstLevel, kSecondLevel);
   axes_[0].tile = 1;
 
   Axis& inner = axes_[rank_ - 1];
-  const auto fit_inner = [&](int64_t most, int64_t least) {
-    const int64_t fits = std::max(least, most / (volume() / inner.tile));
+  const auto fit_inner = [&](int64_t room, int64_t least) {
+    const int64_t fits = std::max(least, room / (volume() / inner.tile));
     inner.tile = std::min(inner.extent, round_up(even_size(inner.extent, fits), kLine));
   };
-  fit_inner(budget, kRun);
+  const int64_t fewest_rows = std::min(axes_[1].extent, 4 * halo(axes_[1]) + 1);
+  fit_inner(budget, std::clamp(most / fewest_rows, 8 * kLine, kRun));
   // Cutting a window's axis repeats work in the halos. In place, another tile overwrites them.
   for (int a = 1; !in_place && a <= last_window_axis(); ++a) {
     Axis& axis = axes_[a];

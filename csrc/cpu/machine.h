@@ -2,14 +2,11 @@
 #pragma once
 
 #include <algorithm>
-#include <cstdlib>
 
 #include "common/backend.h"
 #include "cpu/vector.h"
 
 namespace dnnl_norm::cpu {
-
-#define KNOB(name, dflt) ([]{ const char* s = getenv(name); return s ? atol(s) : (long)(dflt); }())
 
 struct Range {
   int64_t begin, end;
@@ -25,7 +22,7 @@ struct Lookahead {
   // For data that is read in order, straight from memory.
   template <class T>
   static Lookahead near() {
-    return {2048 / static_cast<int64_t>(sizeof(T))};
+    return {6144 / static_cast<int64_t>(sizeof(T))};
   }
 
   // While working from `start` on, at half pace from `target` on.

@@ -47,7 +47,8 @@ __attribute__((noinline)) void map_edge(const Map& map, const Partition& partiti
 
 // Visits the whole vectors from the aligned `i` up to `end`, and returns where it stopped.
 template <class Map, class Visit>
-DN_INLINE int64_t map_vectors(const Map& map, int64_t i, int64_t end, Lookahead ahead, Visit visit) {
+DN_INLINE int64_t map_vectors(const Map& map, int64_t i, int64_t end, Lookahead ahead,
+                              Visit visit) {
   constexpr int kLanes = Map::S::kLanes, kLine = 64 / sizeof(typename Map::Element);
   // The masks change nothing, but let the compiler drop the shifts of workspace bits.
   for (; i + 2 * kLanes <= end; i += 2 * kLanes) {

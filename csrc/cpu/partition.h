@@ -53,7 +53,8 @@ struct Partition {
   // Tiles are numbered in memory order: the pieces of a plane come before the next channel.
   Tile tile(int64_t index) const {
     const int64_t plane = index / pieces, first = plane % groups * group;
-    return {{first, std::min(shape.channels, first + group)}, plane / groups * pieces + index % pieces};
+    return {{first, std::min(shape.channels, first + group)},
+            plane / groups * pieces + index % pieces};
   }
 
   Range chunk_row_range(int64_t chunk) const {
@@ -94,7 +95,12 @@ struct Partition {
   }
 
   void cut_columns() {
-    if (period < kChannelBlock) fold = std::min(rows, kMaxLanes / std::gcd(period, kMaxLanes));
+    if (period < kChannelBlock) {
+      // A small tensor is not worth a wide table.
+      const bool small = shape.numel() < 4096;
+      fold = small ? ceil_div(kMaxLanes, period) : kMaxLanes / std::gcd(period, kMaxLanes);
+      fold = std::min(fold, rows);
+    }
     period *= fold;
     rows /= fold;  // The last chunk takes what is left over.
     // Enough rows that a chunk's partial sums cost little beside its data.

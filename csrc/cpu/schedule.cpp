@@ -46,7 +46,7 @@ void finish_channels(Context& context, const Partition& p, const Phases& phases,
 }
 
 void map_elements(Context& context, const Partition& p, const Phases& phases, bool backwards) {
-  constexpr int64_t kSegment = 65536;
+  constexpr int64_t kSegment = 131072;
   run_tasks(context, p.tasks, [&](int task) {
     const Range own = p.task_elements(task);
     if (!backwards) return phases.map(own, std::nullopt);

@@ -13,7 +13,6 @@ struct Simd {
   static constexpr int kLanes = kVectorBytes / sizeof(A);
   static constexpr int kMantissaBits = std::numeric_limits<A>::digits - 1;
   static constexpr int kExponentBias = std::numeric_limits<A>::max_exponent - 1;
-  static constexpr unsigned kAllLanes = (1u << kLanes) - 1;
 
   using Scalar = A;
   using Value = Vector<A, kLanes>;
@@ -96,6 +95,15 @@ struct Simd {
 
   static DN_INLINE Mask both(Mask a, Mask b) { return a & b; }
   static DN_INLINE Mask first_lanes(int count) { return from_bits((1u << count) - 1); }
+
+  static DN_INLINE bool all_below(Words words, Word limit) {
+#if defined(__AVX512F__)
+    const auto a = bit_cast<__m512i>(words), b = bit_cast<__m512i>(Words{} + limit);
+    return (kIsFloat ? _mm512_cmpge_epu32_mask(a, b) : _mm512_cmpge_epu64_mask(a, b)) == 0;
+#else
+    return to_bits(bit_cast<Mask>(words >= limit)) == 0;
+#endif
+  }
 
   // a * b + c, fused where the instruction set can.
   static DN_INLINE Value fma(Value a, Value b, Value c) {

@@ -1,7 +1,8 @@
 // The loops that reduce a tile to two sums per channel: sum(u) and sum(u * v).
 //
-// `Terms` has Element, the tensors' type; S, its Simd; kRows, how many table rows it reads; prefetch(index); and
-// operator()(index, coefficients, count), which returns the Pair (u, v) for a vector.
+// `Terms` has Element, the tensors' type; S, its Simd; kRows, how many table rows it reads;
+// prefetch(index); and operator()(index, coefficients, count), which returns the Pair (u, v) for a
+// vector.
 #pragma once
 
 #include "cpu/channels.h"
@@ -52,10 +53,9 @@ void sum_planes(const Terms terms, const Partition& partition, const Table<A> ta
     const auto at = [&](int64_t index) DN_LAMBDA { return terms(index, k.row, Full{}); };
     Pair<S> a, b, c, d;
     for (int64_t start = rows.begin * period; start < rows.end * period; start += period) {
-      const Lookahead ahead =
-          half_pace
-              ? Lookahead::halfway(start + channels.begin * inner, start + channels.end * inner)
-              : near;
+      const Lookahead ahead = half_pace ? Lookahead::halfway(start + channels.begin * inner,
+                                                             start + channels.end * inner)
+                                        : near;
       int64_t i = start + channel * inner + piece.begin;
       const int64_t end = i + piece.size();
       for (; i + 4 * kLanes <= end; i += 4 * kLanes) {
@@ -83,13 +83,13 @@ struct ColumnSums {
 };
 
 // Adds a few rows in registers, and then those sums into `sums`. That goes down the columns, which
-// memory serves badly, so it prefetches the next strip along the rows.
+// memory serves badly, so it prefetches a later strip along the rows.
 template <class Terms, class A>
 void sum_strip(const Terms terms, const Table<A> table, ColumnSums& sums, int64_t start,
                int64_t period, int rows, Range columns) {
   using S = typename Terms::S;
   using D = Simd<double>;
-  int64_t next = start + rows * period, next_row_end = next + columns.size();
+  int64_t next = start + 2 * rows * period, next_row_end = next + columns.size();
   const auto add_vector = [&](int64_t j, auto count) DN_LAMBDA {
     const Coefficients<S, Terms::kRows> k(
         [&](int row) DN_LAMBDA { return S::load(table.row(row) + columns.begin + j, count); });
@@ -136,7 +136,7 @@ template <class Terms, class A>
 void sum_columns(const Terms& terms, const Partition& partition, const Table<A>& table,
                  const PartialSums& sums, Range channels, int64_t chunk) {
   const int64_t period = partition.period, inner = partition.shape.inner;
-  // About 8 KiB, which is how far ahead the prefetches run.
+  // About 8 KiB. The prefetches run two strips ahead.
   constexpr int64_t kWidth = sizeof(typename Terms::Element);
   const int64_t strip = std::clamp<int64_t>(8192 / (period * kWidth), 32 / kWidth, 32);
   const Range rows = partition.chunk_row_range(chunk);

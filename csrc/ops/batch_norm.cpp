@@ -9,10 +9,10 @@ namespace dnnl_norm {
 
 Activation parse_activation(ActivationName name) {
   if (!name) return Activation::kNone;
-  std::string known = "None";
   for (size_t index = 1; index < std::size(kActivationNames); ++index) {
     if (*name == kActivationNames[index]) return static_cast<Activation>(index);
   }
+  std::string known = "None";
   for (size_t index = 1; index < std::size(kActivationNames); ++index) {
     known += c10::str(", '", kActivationNames[index], "'");
   }
@@ -89,7 +89,8 @@ struct Layer {
     check_channel_vector(bias, "bias", input);
     check_alike(residual, "residual", input);
     TORCH_CHECK_VALUE(eps >= 0, "expected eps to be non-negative, but got ", eps);
-    TORCH_CHECK_VALUE(std::isfinite(slope), "expected negative_slope to be finite, but got ", slope);
+    TORCH_CHECK_VALUE(std::isfinite(slope), "expected negative_slope to be finite, but got ",
+                      slope);
   }
 
   void describe(BatchNormProblem& problem, const Tensor& like, const Layout& layout) const {
@@ -135,7 +136,7 @@ struct Forward {
   }
 
   void allocate_saved() {
-    stats = for_backward ? new_channel_pair(input) : at::empty({0}, input.options());
+    stats = for_backward ? new_channel_pair(input) : new_nothing(input);
     workspace = at::empty_symint({keeps_bits() ? workspace_size(input) : 0},
                                  input.options().dtype(at::kByte));
   }
@@ -229,13 +230,14 @@ struct Backward {
     check_device(workspace, "workspace", like());
     TORCH_CHECK_VALUE(workspace.scalar_type() == at::kByte && workspace.dim() == 1 &&
                           workspace.sym_size(0) >= workspace_size(like()),
-                      "expected workspace to be a uint8 vector of at least ", workspace_size(like()),
-                      " elements, but got ", workspace.scalar_type(), workspace.sym_sizes());
+                      "expected workspace to be a uint8 vector of at least ",
+                      workspace_size(like()), " elements, but got ", workspace.scalar_type(),
+                      workspace.sym_sizes());
   }
 
   Tensor new_parameter_grad(const Tensor& parameter) const {
-    const auto type = parameter.defined() ? parameter.scalar_type()
-                                          : compute_type(like().scalar_type());
+    const auto type =
+        parameter.defined() ? parameter.scalar_type() : compute_type(like().scalar_type());
     return at::empty_symint({like().sym_size(1)}, like().options().dtype(type));
   }
 
@@ -357,7 +359,8 @@ std::tuple<Tensor, Tensor, Tensor> batch_norm_forward(
     const OptionalTensor& weight, const OptionalTensor& bias, const OptionalTensor& residual,
     double eps, ActivationName activation, double slope, bool for_backward) {
   const Layer layer(weight, bias, residual, eps, activation, slope);
-  return Forward{input, or_undefined(mean), or_undefined(variance), std::nullopt, layer, for_backward}
+  return Forward{input, or_undefined(mean), or_undefined(variance), std::nullopt,
+                 layer, for_backward}
       .into_new_output();
 }
 

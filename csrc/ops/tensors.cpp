@@ -108,7 +108,8 @@ void check_storage(const Tensor& tensor, const char* name) {
     elements += (tensor.size(axis) - 1) * tensor.stride(axis);
   }
   const size_t needed = elements * tensor.element_size();
-  const size_t held = tensor.has_storage() && tensor.storage().data() ? tensor.storage().nbytes() : 0;
+  const size_t held =
+      tensor.has_storage() && tensor.storage().data() ? tensor.storage().nbytes() : 0;
   TORCH_CHECK(held >= needed, "expected the storage of ", name, " to hold ", needed,
               " bytes, but it holds ", held);
 }

@@ -66,7 +66,7 @@ class Primitive:
 
     @contextlib.contextmanager
     def _creating(self, allow_empty: bool) -> Iterator[dict[str, Any]]:
-        """Yields the queries to fill in. With `allow_empty`, an error leaves the primitive empty."""
+        """Yields the queries to fill in. With `allow_empty`, an error leaves it empty."""
         self._queries, self._failure = {}, None
         try:
             yield self._queries

@@ -119,7 +119,7 @@ class BatchNormForward(_BatchNorm):
     def _run(
         self, src: Tensor, *tensors: Tensor | None, into: Tensor | None = None
     ) -> Sequence[Tensor]:
-        """Takes mean, variance, scale, shift and src_1. Returns dst, the stats and the workspace."""
+        """Takes mean, variance, scale, shift and src_1. Returns dst, stats and workspace."""
         saves = self._keeps_bits or (self._training and not self._frozen)
         settings = self._epsilon, self._activation, self._slope, saves
         if into is None:

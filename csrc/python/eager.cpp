@@ -1,0 +1,84 @@
+// A short cut from Python to the batch_norm operator. On a small tensor, going through torch.ops
+// costs more than the kernel does.
+#include <ATen/PythonTorchFunctionTLS.h>
+#include <ATen/SavedTensorHooks.h>
+#include <ATen/core/dispatch/Dispatcher.h>
+#include <torch/csrc/Exceptions.h>
+#include <torch/csrc/autograd/python_variable.h>
+
+namespace {
+
+using at::Tensor;
+using OptionalTensor = std::optional<Tensor>;
+
+// No mode, transform, tracer or saved-tensor hook is active.
+bool is_plain_eager() {
+  return c10::default_included_set.isSupersetOf(
+             c10::impl::tls_local_dispatch_key_set().included_) &&
+         !at::impl::torch_function_mode_enabled() && !at::SavedTensorDefaultHooks::get_hooks();
+}
+
+bool read_tensor(PyObject* object, OptionalTensor& tensor) {
+  if (object == Py_None) return true;
+  if (!THPVariable_CheckExact(object)) return false;
+  tensor = THPVariable_Unpack(object);
+  return tensor->layout() == at::kStrided && !tensor->_fw_grad(0).defined();
+}
+
+bool read_float(PyObject* object, double& value) {
+  if (!PyFloat_CheckExact(object)) return false;
+  value = PyFloat_AS_DOUBLE(object);
+  return true;
+}
+
+bool read_name(PyObject* object, std::optional<std::string_view>& name) {
+  if (object == Py_None) return true;
+  if (!PyUnicode_CheckExact(object) || !PyUnicode_IS_ASCII(object)) return false;
+  name.emplace(static_cast<const char*>(PyUnicode_DATA(object)), PyUnicode_GET_LENGTH(object));
+  return true;
+}
+
+// Takes whether there are CUDA kernels, then the arguments of _batch_norm_eager. Returns None,
+// having done nothing, unless the call is an ordinary one.
+PyObject* batch_norm(PyObject*, PyObject* const* args, Py_ssize_t count) {
+  HANDLE_TH_ERRORS
+  TORCH_CHECK_TYPE(count == 13, "expected 13 arguments, but got ", count);
+  const bool has_cuda = *args++ == Py_True;
+  OptionalTensor input, mean, variance, weight, bias, residual;
+  double momentum, eps, slope;
+  std::optional<std::string_view> activation;
+  if (!(is_plain_eager() && read_tensor(args[0], input) && input &&
+        (input->is_cpu() || (has_cuda && input->is_cuda())) && read_tensor(args[1], mean) &&
+        read_tensor(args[2], variance) && read_tensor(args[3], weight) &&
+        read_tensor(args[4], bias) && PyBool_Check(args[5]) && read_float(args[6], momentum) &&
+        read_float(args[7], eps) && read_name(args[8], activation) && read_float(args[9], slope) &&
+        read_tensor(args[10], residual) && PyBool_Check(args[11]))) {
+    Py_RETURN_NONE;
+  }
+  static const auto op =
+      c10::Dispatcher::singleton()
+          .findSchemaOrThrow("dnnl_norm::_batch_norm_eager", "")
+          .typed<std::tuple<Tensor, Tensor>(
+              const Tensor&, const OptionalTensor&, const OptionalTensor&, const OptionalTensor&,
+              const OptionalTensor&, bool, double, double, std::optional<std::string_view>, double,
+              const OptionalTensor&, bool)>();
+  Tensor output;
+  {
+    const pybind11::gil_scoped_release release;
+    output = std::get<0>(op.call(*input, mean, variance, weight, bias, args[5] == Py_True, momentum,
+                                 eps, activation, slope, residual, args[11] == Py_True));
+  }
+  return THPVariable_Wrap(std::move(output));
+  END_HANDLE_TH_ERRORS
+}
+
+PyMethodDef methods[] = {
+    {"batch_norm", reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(batch_norm)),
+     METH_FASTCALL, nullptr},
+    {}};
+
+PyModuleDef definition = {PyModuleDef_HEAD_INIT, "eager", nullptr, -1, methods};
+
+}  // namespace
+
+PyMODINIT_FUNC PyInit_eager() { return PyModule_Create(&definition); }
