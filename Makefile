@@ -72,6 +72,6 @@ test-oldest-torch:
 
 test-newest-torch:
 	$(call COPY_TREE,build/newest-torch)
-	PIP_CONSTRAINT=/dev/null $(MAKE) -C build/newest-torch test
+	$(MAKE) -C build/newest-torch test
 
 -include gpu.mk
