@@ -31,8 +31,8 @@ DN_INLINE auto from_column(const Table<A>& table, int64_t column) {
 
 // Fewer than kMaxLanes elements, at any position.
 template <class Map, class A>
-__attribute__((noinline)) void map_edge(const Map& map, const Partition& partition,
-                                        const Table<A>& table, Range run) {
+DN_NOINLINE void map_edge(const Map& map, const Partition& partition, const Table<A>& table,
+                          Range run) {
   const Shape& shape = partition.shape;
   while (run.begin < run.end) {
     int count = static_cast<int>(std::min<int64_t>(run.size(), Map::S::kLanes - 1));
@@ -64,8 +64,8 @@ DN_INLINE int64_t map_vectors(const Map& map, int64_t i, int64_t end, Lookahead 
 }
 
 template <class Map, class A>
-void map_planes(const Map map, const Partition& partition, const Table<A> table, const Range run,
-                const Lookahead ahead) {
+DN_NOINLINE void map_planes(const Map map, const Partition& partition, const Table<A> table,
+                            const Range run, const Lookahead ahead) {
   using S = typename Map::S;
   const int64_t inner = partition.shape.inner, channels = partition.shape.channels;
   int64_t i = run.begin, plane_end = (i / inner + 1) * inner, channel = i / inner % channels;
@@ -87,15 +87,16 @@ void map_planes(const Map map, const Partition& partition, const Table<A> table,
 }
 
 template <class Map, class A>
-void map_columns(const Map map, int64_t period, const Table<A> table, const Range run,
-                 const Lookahead ahead) {
+DN_NOINLINE void map_columns(const Map map, int64_t period, const Table<A> table, const Range run,
+                             const Lookahead ahead) {
   constexpr int kLanes = Map::S::kLanes;
-  int64_t column = run.begin % period;
-  map_vectors(map, run.begin, run.end, ahead, [&](int64_t i) DN_LAMBDA {
-    map(i, from_column<Map>(table, column).row, Full{});
-    column += kLanes;
-    if (column >= period) column -= period;
-  });
+  // A row's last vector may run into the next row, as the table does.
+  for (int64_t i = run.begin, row = i - i % period; i < run.end; row += period) {
+    const int64_t end = std::min(run.end, (row + period + kLanes - 1) & -kLanes);
+    i = map_vectors(map, i, end, ahead, [&](int64_t index) DN_LAMBDA {
+      map(index, from_column<Map>(table, index - row).row, Full{});
+    });
+  }
 }
 
 template <class Map, class A>

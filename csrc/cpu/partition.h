@@ -97,8 +97,9 @@ struct Partition {
   void cut_columns() {
     if (period < kChannelBlock) {
       // A small tensor is not worth a wide table.
-      const bool small = shape.numel() < 4096;
-      fold = small ? ceil_div(kMaxLanes, period) : kMaxLanes / std::gcd(period, kMaxLanes);
+      const int64_t whole_vectors = kMaxLanes / std::gcd(period, kMaxLanes);
+      fold = shape.numel() < 4096 ? ceil_div(kMaxLanes, period)
+                                  : round_up(ceil_div(128, period), whole_vectors);
       fold = std::min(fold, rows);
     }
     period *= fold;

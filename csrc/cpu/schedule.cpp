@@ -4,16 +4,15 @@ namespace dnnl_norm::cpu {
 namespace {
 
 // Memory stays busy throughout: each pass over a group prefetches half of the next group.
-void run_channels(const Partition& p, const Phases& phases, Range own, bool maps) {
+void run_channels(const Partition& p, const Phases& phases, Range own) {
   const int64_t inner = p.shape.inner;
   constexpr int64_t kLargestCachedGroup = 1 << 19;
-  const bool half_pace = maps && p.group * p.shape.per_channel() <= kLargestCachedGroup;
+  const bool half_pace = p.group * p.shape.per_channel() <= kLargestCachedGroup;
   for (int64_t first = own.begin; first < own.end; first += p.group) {
     const Range channels{first, std::min(own.end, first + p.group)};
     for_each_block(channels, [&](Range block) { phases.prepare(block); });
     for (int64_t chunk = 0; chunk < p.chunks; ++chunk) phases.sum(channels, chunk, half_pace);
     for_each_block(channels, [&](Range block) { phases.finish(block); });
-    if (!maps) continue;
     // Backwards, to start on what the sums left in cache.
     for (int64_t row = p.rows; row-- > 0;) {
       const int64_t start = row * p.period;
@@ -45,11 +44,11 @@ void finish_channels(Context& context, const Partition& p, const Phases& phases,
   });
 }
 
-void map_elements(Context& context, const Partition& p, const Phases& phases, bool backwards) {
+// Backwards by segments, to start on what the sums, or the layer before, left in cache.
+void map_elements(Context& context, const Partition& p, const Phases& phases) {
   constexpr int64_t kSegment = 131072;
   run_tasks(context, p.tasks, [&](int task) {
     const Range own = p.task_elements(task);
-    if (!backwards) return phases.map(own, std::nullopt);
     for (int64_t segment = ceil_div(own.size(), kSegment); segment-- > 0;) {
       const int64_t first = own.begin + segment * kSegment;
       phases.map({first, std::min(own.end, first + kSegment)}, std::nullopt);
@@ -61,14 +60,14 @@ void map_elements(Context& context, const Partition& p, const Phases& phases, bo
 
 void run_phases(Context& context, const Partition& partition, const Phases& phases, bool sums,
                 bool maps) {
-  if (sums && partition.by_channel) {
+  if (sums && maps && partition.by_channel) {
     return run_tasks(context, partition.tasks, [&](int task) {
-      run_channels(partition, phases, partition.task_channels(task), maps);
+      run_channels(partition, phases, partition.task_channels(task));
     });
   }
   if (sums) sum_tiles(context, partition, phases);
   finish_channels(context, partition, phases, sums);
-  if (maps) map_elements(context, partition, phases, /*backwards=*/sums);
+  if (maps) map_elements(context, partition, phases);
 }
 
 }  // namespace dnnl_norm::cpu

@@ -68,7 +68,12 @@ struct Simd {
   using Mask = decltype(Value{} < Value{});
 
   static DN_INLINE Mask less(Value a, Value b) { return a < b; }
-  static DN_INLINE Mask not_less_equal(Value a, Value b) { return ~(a <= b); }
+  static DN_INLINE Mask not_less_equal(Value a, Value b) {
+#if defined(__AVX2__)
+    if constexpr (kIsFloat) return bit_cast<Mask>(_mm256_cmp_ps(a, b, _CMP_NLE_UQ));
+#endif
+    return ~(a <= b);
+  }
   static DN_INLINE unsigned to_bits(Mask mask) {
 #if defined(__AVX2__)
     return kIsFloat ? _mm256_movemask_ps(bit_cast<__m256>(mask))

@@ -37,8 +37,9 @@ struct Coefficients {
 
 // With `half_pace`, it prefetches the first half of each row of the next group of channels.
 template <class Terms, class A>
-void sum_planes(const Terms terms, const Partition& partition, const Table<A> table,
-                const PartialSums& sums, Range channels, int64_t chunk, bool half_pace) {
+DN_NOINLINE void sum_planes(const Terms terms, const Partition& partition, const Table<A> table,
+                            const PartialSums& sums, Range channels, int64_t chunk,
+                            bool half_pace) {
   using S = typename Terms::S;
   constexpr int kLanes = S::kLanes, kLine = 64 / sizeof(typename Terms::Element);
   const Range rows = partition.chunk_row_range(chunk), piece = partition.chunk_piece(chunk);
@@ -85,38 +86,58 @@ struct ColumnSums {
 // Adds a few rows in registers, and then those sums into `sums`. That goes down the columns, which
 // memory serves badly, so it prefetches a later strip along the rows.
 template <class Terms, class A>
-void sum_strip(const Terms terms, const Table<A> table, ColumnSums& sums, int64_t start,
-               int64_t period, int rows, Range columns) {
+DN_NOINLINE void sum_strip(const Terms terms, const Table<A> table, ColumnSums& sums, int64_t start,
+                           int64_t period, int rows, Range columns) {
   using S = typename Terms::S;
   using D = Simd<double>;
+  constexpr int kLine = 64 / sizeof(typename Terms::Element);
   int64_t next = start + 2 * rows * period, next_row_end = next + columns.size();
-  const auto add_vector = [&](int64_t j, auto count) DN_LAMBDA {
-    const Coefficients<S, Terms::kRows> k(
-        [&](int row) DN_LAMBDA { return S::load(table.row(row) + columns.begin + j, count); });
-    Pair<S> strip;
+  const auto add_vectors = [&](auto vectors, int64_t j, auto count) DN_LAMBDA {
+    constexpr int kVectors = vectors(), kColumns = kVectors * S::kLanes;
+    const auto coefficients = [&](int n) DN_LAMBDA {
+      return Coefficients<S, Terms::kRows>([&](int row) DN_LAMBDA {
+        return S::load(table.row(row) + columns.begin + j + n * S::kLanes, count);
+      });
+    };
+    const Coefficients<S, Terms::kRows> k[] = {coefficients(0), coefficients(kVectors - 1)};
+    Pair<S> strip[kVectors];
     for (int64_t i = start + j, end = i + rows * period; i < end; i += period) {
       terms.prefetch(next);
-      next += S::kLanes;
+      if (kColumns > kLine) terms.prefetch(next + kLine);
+      next += kColumns;
       if (next >= next_row_end) {
         next_row_end += period;
         next = next_row_end - columns.size();
       }
-      if constexpr (std::is_same_v<decltype(count), Full>) {
-        strip.add(terms(i, k.row, count));
-      } else {
-        strip.add(terms(i, k.row, count).only(S::first_lanes(count)));
+#pragma GCC unroll 2
+      for (int n = 0; n < kVectors; ++n) {
+        const Pair<S> values = terms(i + n * S::kLanes, k[n].row, count);
+        if constexpr (std::is_same_v<decltype(count), Full>) {
+          strip[n].add(values);
+        } else {
+          strip[n].add(values.only(S::first_lanes(count)));
+        }
       }
     }
     const auto flush = [&](double* to, typename S::Value values) DN_LAMBDA {
       S::as_doubles(values, [&](int lane, D::Value part)
                                 DN_LAMBDA { D::store(to + lane, D::load(to + lane) + part); });
     };
-    flush(sums.first + j, strip.first);
-    flush(sums.second + j, strip.second);
+#pragma GCC unroll 2
+    for (int n = 0; n < kVectors; ++n) {
+      flush(sums.first + j + n * S::kLanes, strip[n].first);
+      flush(sums.second + j + n * S::kLanes, strip[n].second);
+    }
   };
+  const std::integral_constant<int, 1> one;
+  const std::integral_constant<int, 2> two;
   int64_t j = 0;
-  for (; j + S::kLanes <= columns.size(); j += S::kLanes) add_vector(j, Full{});
-  if (j < columns.size()) add_vector(j, static_cast<int>(columns.size() - j));
+  for (; j + 2 * S::kLanes <= columns.size(); j += 2 * S::kLanes) add_vectors(two, j, Full{});
+  if (j + S::kLanes <= columns.size()) {
+    add_vectors(one, j, Full{});
+    j += S::kLanes;
+  }
+  if (j < columns.size()) add_vectors(one, j, static_cast<int>(columns.size() - j));
 }
 
 // Adds up the columns that belong to each channel.

@@ -18,6 +18,8 @@
 #include "common/dtype.h"
 
 #define DN_LAMBDA __attribute__((always_inline))
+// For hot loops, which get better registers in a function of their own.
+#define DN_NOINLINE __attribute__((noinline))
 
 namespace dnnl_norm::cpu {
 
