@@ -203,7 +203,9 @@ def run_call(name, call, source):
     before = {k: oracle.exact(v) if isinstance(v, torch.Tensor) else v for k, v in call.items()}
     if name.lstrip("_").removesuffix("_eager") == "batch_norm" and call["input"] is not None:
         residual = call["residual"]  # The public operator rounds it to the input's dtype.
-        before["residual"] = None if residual is None else residual.to(call["input"].dtype).double()
+        before["residual"] = (
+            None if residual is None else oracle.exact(residual.to(call["input"].dtype))
+        )
     try:
         returned = getattr(torch.ops.dnnl_norm, name).default(*call.values())
     except (RuntimeError, ValueError, TypeError) as error:

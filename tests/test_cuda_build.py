@@ -38,7 +38,7 @@ def architectures(library):
 def build(tmp_path):
     """Runs the real setup.py on a tree of one-line sources."""
     shutil.copy(ROOT / "setup.py", tmp_path)
-    for name in ("ops/ops.cpp", "cpu/cpu.cpp", "cuda/kernel.cu"):
+    for name in ("ops/ops.cpp", "python/eager.cpp", "cpu/cpu.cpp", "cuda/kernel.cu"):
         path = tmp_path / "csrc" / name
         path.parent.mkdir(parents=True)
         path.write_text("__global__ void kernel() {}" if path.suffix == ".cu" else "int value;")

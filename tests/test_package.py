@@ -49,7 +49,7 @@ def test_nothing_else_is_public():
         ("alexnet", ["--batch", 1], r"stock LRN: loss (\d+\.\d\d).*\nour LRN: loss \1"),
         (
             "train_digits",
-            ["--epochs", 2, "--plot", "{folder}/loss.png"],
+            ["--epochs", 4, "--plot", "{folder}/loss.png"],
             "fused: test accuracy (9|100)",
         ),
     ],
