@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+from pathlib import Path
 
 import pytest
 import torch
@@ -123,6 +124,13 @@ def test_pickles_name_only_public_classes():
     assert b"torch_dnnl_norm._" not in pickle.dumps(
         [*layers(), dn.SyncBatchNorm(2), Flags(3), Algorithm(0xAFF)]
     )
+
+
+def test_a_model_pickled_by_the_first_release_still_opens():
+    saved = torch.load(Path(__file__).parent / "data/model_0.1.0.pt", weights_only=False)
+    assert_near(saved["model"](saved["input"]), saved["output"])
+    assert dn.report(saved["model"])[0].activation == "relu"
+    saved["model"].train()(saved["input"]).sum().backward()
 
 
 def test_meta_tensors():
