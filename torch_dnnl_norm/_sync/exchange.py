@@ -17,7 +17,8 @@ class Peers(NamedTuple):
 
 def peers_in(group: Any) -> Peers | None:
     """None if this process has nobody to synchronize with in `group`, by default the world."""
-    if not dist.is_available() or dist.group.WORLD is None:
+    # Dynamo does not guard on is_initialized(), and in torch 2.11 never takes WORLD for None.
+    if not dist.is_available() or dist.distributed_c10d._world.default_pg is None:
         return None
     group = dist.group.WORLD if group is None else group
     if isinstance(group, int):  # What new_group gives a rank that it leaves out.
