@@ -41,8 +41,8 @@ LrnTiling::LrnTiling(const Lrn& args, int threads)
     if (a == last_window_axis() && pitch > 2 * kLine) pitch = round_up(pitch, kLine);
     tiles_ *= ceil_div(axis.extent, axis.tile);
   }
-  margin_ = round_up(margin_, kLine);
-  buffer_size_ = round_up(pitch, kLine) + 2 * margin_ + 2 * kLine;
+  margin_ = round_up(margin_, kLine) + kLine;  // Sums round out to whole vectors at both ends.
+  buffer_size_ = round_up(pitch, kLine) + 2 * margin_ + kLine;
   tasks_ = static_cast<int>(std::min<int64_t>(tasks_, tiles_));
 }
 
