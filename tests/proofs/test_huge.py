@@ -30,4 +30,4 @@ def test_every_copy_of_a_sample_gets_its_result(ours, stock, layout):
     y.backward(x.detach())
     for actual, right in (y, expected), (x.grad, stock_x.grad):
         assert_near(actual[-1:], right)
-        assert all(torch.equal(row, actual[-1].detach()) for row in actual.detach())
+        assert all((part == actual[-1]).all() for part in actual.detach().split(256))
