@@ -73,6 +73,12 @@ EXPORTERS = {
     "script": lambda model, x: torch.jit.script(model),
     "fx": lambda model, x: fx.symbolic_trace(model),
 }
+HAS_TORCHSCRIPT = hasattr(torch.jit, "script")
+needs_torchscript = pytest.mark.skipif(not HAS_TORCHSCRIPT, reason="this torch has no TorchScript")
+each_exporter = pytest.mark.parametrize(
+    "exporter",
+    [pytest.param(n, marks=[needs_torchscript] * (n in ("trace", "script"))) for n in EXPORTERS],
+)
 
 
 def runs_our_kernels(model, x):
@@ -81,7 +87,7 @@ def runs_our_kernels(model, x):
     return any("dnnl_norm" in event.name for event in profile.events())
 
 
-@pytest.mark.parametrize("exporter", EXPORTERS)
+@each_exporter
 @pytest.mark.parametrize(
     "build", [Built, converted, resnet, densenet, timm_resnet, timm_efficientnet]
 )
@@ -94,7 +100,7 @@ def test_exports_standard_operators(build, exporter):
     assert fused_calls(model, x) == calls
 
 
-@pytest.mark.parametrize("exporter", EXPORTERS)
+@each_exporter
 @pytest.mark.parametrize("momentum", [0.1, None])
 def test_exported_training_updates_statistics(exporter, momentum):
     model = randomize(Built()).double()
@@ -121,15 +127,17 @@ def test_saved_exports_run_without_this_package(tmp_path):
     for name, build in {"built": Built, "converted": converted}.items():
         model = randomize(build()).eval()
         torch.export.save(torch.export.export(model, (x,)), tmp_path / f"{name}.pt2")
-        torch.jit.trace(model, x).save(tmp_path / f"{name}.traced")
-        torch.jit.script(model).save(tmp_path / f"{name}.scripted")
+        if HAS_TORCHSCRIPT:
+            torch.jit.trace(model, x).save(tmp_path / f"{name}.traced")
+            torch.jit.script(model).save(tmp_path / f"{name}.scripted")
         torch.save((fx.symbolic_trace(model), x, model(x)), tmp_path / f"{name}.fx")
     code = """
 import sys, torch
 sys.modules["torch_dnnl_norm"] = None
 for name in "built", "converted":
     graph, x, y = torch.load(f"{name}.fx", weights_only=False)
-    scripts = [torch.jit.load(f"{name}.{kind}") for kind in ("traced", "scripted")]
+    kinds = ("traced", "scripted") if hasattr(torch.jit, "script") else ()
+    scripts = [torch.jit.load(f"{name}.{kind}") for kind in kinds]
     for model in graph, *scripts, torch.export.load(f"{name}.pt2").module():
         torch.testing.assert_close(model(x), y)
 """

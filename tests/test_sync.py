@@ -508,8 +508,9 @@ def test_compiled_model_under_ddp(pair, compiler):
 
 def traced(device):
     check_layer(device, wrap=lambda layer: torch.fx.symbolic_trace(Calls(layer)), adds=True)
-    with pytest.raises(RuntimeError, match="cannot record"):
-        torch.jit.trace(dn.SyncBatchNorm(3, device=device), torch.randn(2, 3, device=device))
+    if hasattr(torch.jit, "trace"):
+        with pytest.raises(RuntimeError, match="cannot record"):
+            torch.jit.trace(dn.SyncBatchNorm(3, device=device), torch.randn(2, 3, device=device))
 
 
 class Calls(nn.Module):

@@ -141,12 +141,18 @@ def test_convert_and_revert_stock_layers():
     assert type(dn.revert(synchronize(dn.convert(chain())))[1]) is dn.SyncBatchNorm
 
 
-@pytest.mark.filterwarnings("ignore:.*torch.jit")
 def test_exports_in_eval_mode():
     model, x = synchronize(dn.convert(chain())).eval(), torch.randn(2, 3, 4, 4)
+    for other in (torch.export.export(model, (x,)).module(), torch.fx.symbolic_trace(model)):
+        torch.testing.assert_close(other(x), model(x))
+
+
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_torchscript_in_eval_mode():
+    model, x = synchronize(dn.convert(chain())).eval(), torch.randn(2, 3, 4, 4)
     scripted = torch.jit.script(model)
-    exported = torch.export.export(model, (x,)).module()
-    for other in (scripted, exported, torch.jit.trace(model, x), torch.fx.symbolic_trace(model)):
+    for other in (scripted, torch.jit.trace(model, x)):
         torch.testing.assert_close(other(x), model(x))
     with pytest.raises(torch.jit.Error, match="cannot synchronize"):
         scripted.train()(x)
