@@ -1,6 +1,6 @@
-// Reads lines of "outer channels inner threads", and prints for each how evenly the CPU kernels
-// share the work: the busiest task's load as a multiple of the average over all threads, for
-// BatchNorm's two passes and for LRN across channels.
+// Reads lines of "outer channels inner threads two_passes", and prints for each how evenly the CPU
+// kernels share the work: the busiest task's load as a multiple of the average over all threads,
+// for BatchNorm's two passes and for LRN across channels.
 #include <cstdio>
 
 #include "cpu/lrn_tiling.h"
@@ -37,9 +37,9 @@ int64_t total_size(Range tiles, Size size) {
 
 int main() {
   long outer, channels, inner;
-  int threads;
-  while (scanf("%ld %ld %ld %d", &outer, &channels, &inner, &threads) == 4) {
-    const Partition p({outer, channels, inner}, threads);
+  int threads, two_passes;
+  while (scanf("%ld %ld %ld %d %d", &outer, &channels, &inner, &threads, &two_passes) == 5) {
+    const Partition p({outer, channels, inner}, threads, two_passes);
     const int64_t numel = p.shape.numel();
     const auto whole_channels = [&](int task) {
       return p.task_channels(task).size() * outer * inner;

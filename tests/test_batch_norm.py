@@ -115,6 +115,9 @@ def test_every_fusion(backend, activation, dtype, layout):
         (2, 3, 4, 5, 6),
         (2, 2, 2, 3, 2, 3),
         (1, 2, 9001),
+        (7, 16, 5, 7),
+        (8, 2, 1031),
+        pytest.param((38, 80, 5, 7), marks=pytest.mark.large),
         pytest.param((131072, 4), marks=pytest.mark.large),
         pytest.param((1, 3, 225, 223), marks=pytest.mark.large),
         pytest.param((90, 41, 7, 7), marks=pytest.mark.large),
@@ -288,7 +291,9 @@ def test_dense_strides_are_kept(backend, order):
 
 @pytest.mark.large
 @each_layout
-@pytest.mark.parametrize("shape", [(9, 70, 23, 23), (2, 3, 211, 199), (700, 333), (40, 300, 2, 3)])
+@pytest.mark.parametrize(
+    "shape", [(9, 70, 23, 23), (2, 3, 211, 199), (700, 333), (40, 300, 2, 3), (38, 80, 7, 7)]
+)
 def test_same_bits_for_any_thread_count(backend, threads, shape, layout):
     x = layout(torch.randn(shape, device=backend) + 3).requires_grad_()
     weight = torch.randn(shape[1], device=backend, requires_grad=True)

@@ -86,7 +86,8 @@ def test_both_threads_work():
     assert subprocess.check_output(command, env=passive, cwd=ROOT).split() == [b"2", b"2"]
 
 
-def test_work_divides_over_64_threads(tmp_path):
+@pytest.mark.parametrize("two_passes", [1, 0], ids=["whole layer", "one phase"])
+def test_work_divides_over_64_threads(tmp_path, two_passes):
     program, sources = tmp_path / "loads", ["tests/partition_loads.cpp", "csrc/cpu/lrn_tiling.cpp"]
     subprocess.run(["c++", "-std=c++17", "-Icsrc", *sources, "-o", program], cwd=ROOT, check=True)
     shapes = [
@@ -94,7 +95,9 @@ def test_work_divides_over_64_threads(tmp_path):
         *[(32, 2048, 49), (256, 96, 49), (256, 2048, 4), (2, 130, 112**2), (512, 4096, 1)],
     ]
     shapes += [(outer * inner, channels, 1) for outer, channels, inner in shapes]
-    lines = "".join(f"{outer} {channels} {inner} 64\n" for outer, channels, inner in shapes)
+    lines = "".join(
+        f"{outer} {channels} {inner} 64 {two_passes}\n" for outer, channels, inner in shapes
+    )
     report = subprocess.check_output([program], input=lines, text=True).splitlines()
     for shape, line in zip(shapes, report, strict=True):
         assert all(1 <= float(load) <= 1.3 for load in line.split()), f"{shape}: {line}"

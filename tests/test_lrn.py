@@ -74,11 +74,28 @@ def test_random_shapes_and_strides(backend, seed):
         ((1, 600, 40, 41), 2, "torch"),
         ((1, 5, 40, 41, 42), 3, "torch"),
         ((12, 96, 45, 45), 3, "torch"),
+        ((2, 3, 23, 25), 9, "torch"),
+        ((1, 70, 23, 25), 100, "onnx"),
+        ((3, 130, 9, 128), 4, "torch"),
     ],
     ids=str,
 )
 def test_many_tiles(backend, shape, size, convention, within, layout):
     check(backend, shape, torch.float32, layout, size, 0.7, 0.75, 2.0, within, convention)
+
+
+@each_layout
+@each_algorithm
+@pytest.mark.parametrize("shape", [(2, 9, 11, 13), (2, 9, 23, 25)], ids=str)
+def test_nan_reaches_only_its_windows(backend, shape, within, layout):
+    x = torch.randn(shape)
+    x[0, -1, 4, -1] = x[1, 0, 0, 0] = torch.nan  # Next to other rows in memory.
+    x, stock_x = layout(x.to(backend)).requires_grad_(), exact(x, True)
+    y, expected = lrn(x, 3, 0.7, 0.75, 2.0, within), oracle.lrn(stock_x, 3, 0.7, 0.75, 2.0, within)
+    y.sum().backward()
+    expected.sum().backward()
+    assert torch.equal(y.isnan().cpu(), expected.isnan())
+    assert torch.equal(x.grad.isnan().cpu(), stock_x.grad.isnan())
 
 
 @pytest.mark.parametrize("beta", [0.75, 0.5, 1.0, 0.3, 2.5, -0.4])

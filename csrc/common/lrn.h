@@ -28,6 +28,12 @@ struct Lrn {
   void* result;             // May be `input` in forward, and `grad_output` in backward.
 
   DN_INLINE bool in_place() const { return result == input || result == grad_output; }
+
+  DN_INLINE int64_t numel() const {
+    int64_t product = outer * inner;
+    for (int axis = 0; axis < axes; ++axis) product *= extents[axis];
+    return product;
+  }
 };
 
 }  // namespace dnnl_norm

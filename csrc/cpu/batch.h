@@ -6,6 +6,8 @@
 
 namespace dnnl_norm::cpu {
 
+inline constexpr int kMaxBatch = 4;
+
 template <class A, int N>
 struct Batch {
   using S = Simd<A>;
@@ -64,9 +66,9 @@ struct Batch {
 // Calls visit(a Batch that gives the type, index, count) until [begin, end) is covered.
 template <class A, class Visit>
 DN_INLINE void for_each_batch(int64_t begin, int64_t end, Visit visit) {
-  constexpr int kLanes = Simd<A>::kLanes, kMost = 4;
-  for (; begin + kMost * kLanes <= end; begin += kMost * kLanes)
-    visit(Batch<A, kMost>{}, begin, Full{});
+  constexpr int kLanes = Simd<A>::kLanes;
+  for (; begin + kMaxBatch * kLanes <= end; begin += kMaxBatch * kLanes)
+    visit(Batch<A, kMaxBatch>{}, begin, Full{});
   if (kLanes == 16 && begin + 2 * kLanes <= end) {  // Common channel counts leave this much.
     visit(Batch<A, 2>{}, begin, Full{});
     begin += 2 * kLanes;

@@ -73,7 +73,8 @@ class Backward final : public Phases {
  public:
   Backward(Context& context, const BatchNormBackward& args)
       : args_(args),
-        partition_(args.shape, context.threads),
+        partition_(args.shape, context.threads,
+                   args.needs_sums() && (args.grad_input || args.grad_residual)),
         table_(context, partition_, kOffset + 1) {
     if (args.needs_sums()) sums_ = {context, partition_};
     const auto streams = [&](const void* output) {
@@ -146,11 +147,11 @@ class Backward final : public Phases {
     table_.set(kOffset, channels, offset);
   }
 
-  void map(Range elements, std::optional<Lookahead> ahead) const override {
+  void map(const Streams& elements, std::optional<Lookahead> ahead) const override {
     const bool reads_x = !args_.frozen || is_smooth(args_.activation);
     const bool plain = !args_.frozen && !args_.residual && !args_.grad_residual;
     visit_terms(reads_x ? args_.input : nullptr, plain, [&](const auto& terms) {
-      map_with(terms, elements, ahead ? *ahead : Lookahead::near<T>());
+      map_with(terms, elements, ahead ? *ahead : Lookahead::near<T>(elements.count));
     });
   }
 
@@ -168,12 +169,12 @@ class Backward final : public Phases {
   }
 
   template <Activation kAct, bool kPlain>
-  void map_with(const GradientTerms<T, kAct, kPlain>& terms, Range elements,
+  void map_with(const GradientTerms<T, kAct, kPlain>& terms, const Streams& elements,
                 Lookahead ahead) const {
     const GradientInput<T, kAct, kPlain> gradient{terms, static_cast<T*>(args_.grad_input),
                                                   static_cast<T*>(args_.grad_residual),
                                                   args_.frozen, streaming_};
-    map_run(gradient, partition_, table_, elements, ahead);
+    map_streams(gradient, partition_, table_, elements, ahead);
   }
 
   const BatchNormBackward& args_;

@@ -61,7 +61,7 @@ class Forward final : public Phases {
  public:
   Forward(Context& context, const BatchNormForward& args)
       : args_(args),
-        partition_(args.shape, context.threads),
+        partition_(args.shape, context.threads, !args.mean.data && args.output),
         x_(static_cast<const T*>(args.input)) {
     const int64_t numel = args.shape.numel();
     const bool computes_stats = !args.mean.data;
@@ -118,10 +118,10 @@ class Forward final : public Phases {
     if (args_.output) set_affine(table_, args_, channels, mean, variance);
   }
 
-  void map(Range elements, std::optional<Lookahead> ahead) const override {
+  void map(const Streams& elements, std::optional<Lookahead> ahead) const override {
     visit_activation(args_.activation, [&](auto tag) {
       if constexpr (sizeof(T) > 1 || tag() <= Activation::kLeakyRelu) {
-        const Lookahead lookahead = ahead ? *ahead : Lookahead::near<T>();
+        const Lookahead lookahead = ahead ? *ahead : Lookahead::near<T>(elements.count);
         args_.residual ? apply<tag(), true>(elements, lookahead)
                        : apply<tag(), false>(elements, lookahead);
       }
@@ -130,14 +130,14 @@ class Forward final : public Phases {
 
  private:
   template <Activation kAct, bool kResidual>
-  void apply(Range elements, Lookahead ahead) const {
+  void apply(const Streams& elements, Lookahead ahead) const {
     const Apply<T, kAct, kResidual> map{x_,
                                         static_cast<const T*>(args_.residual),
                                         static_cast<T*>(args_.output),
                                         args_.workspace,
                                         static_cast<A>(args_.slope),
                                         streaming_};
-    map_run(map, partition_, table_, elements, ahead);
+    map_streams(map, partition_, table_, elements, ahead);
   }
 
   // Where the pivot was far from the mean, the variance cancels; and squares can overflow. Those

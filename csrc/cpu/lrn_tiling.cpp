@@ -4,17 +4,18 @@ namespace dnnl_norm::cpu {
 namespace {
 
 constexpr int64_t kLine = 16;  // Floats in a cache line.
+// Elements that suit the first two levels of cache.
+constexpr int64_t kFirstLevel = 2048, kSecondLevel = 32768;
+constexpr int64_t kRun = 4096;  // Contiguous elements that keep streaming stores efficient.
+constexpr int64_t kShortestSweptRow = 512;
 constexpr int64_t kLargestVolume = int64_t{1} << 44;
-
-// The largest size up to `most` that cuts `extent` into pieces of about one size.
-int64_t even_size(int64_t extent, int64_t most) {
-  return ceil_div(extent, ceil_div(extent, std::max<int64_t>(most, 1)));
-}
 
 }  // namespace
 
 LrnTiling::LrnTiling(const Lrn& args, int threads)
-    : rank_(args.axes + 2), backward_(args.grad_output) {
+    : rank_(args.axes + 2),
+      backward_(args.grad_output),
+      sweeps_(args.axes == 1 && args.inner >= kShortestSweptRow) {
   int64_t numel = 1;
   for (int a = rank_ - 1; a >= 0; --a) {
     Axis& axis = axes_[a];
@@ -28,8 +29,41 @@ LrnTiling::LrnTiling(const Lrn& args, int threads)
     }
   }
   tasks_ = task_count(threads, 4 * numel);
-  choose_tile(numel, args.in_place());
+  if (sweeps_) {
+    choose_sweep(args.in_place());
+  } else {
+    choose_tile(numel, args.in_place());
+    lay_out_tile();
+  }
+  for (int a = 0; a < rank_; ++a) tiles_ *= ceil_div(axes_[a].extent, axes_[a].tile);
+  tasks_ = static_cast<int>(std::min<int64_t>(tasks_, tiles_));
+}
+
+void LrnTiling::choose_sweep(bool in_place) {
+  Axis &outer = axes_[0], &rows = axes_[1], &inner = axes_[2];
+  outer.tile = 1;
+  const int64_t wanted = tasks_ == 1 ? 1 : ceil_div(8 * int64_t{tasks_}, outer.extent);
+  const int64_t widest = std::min(std::clamp(inner.extent / wanted, 8 * kLine, kRun),
+                                  std::max(kSecondLevel / rows.taps(), kLine));
+  inner.tile = std::min(inner.extent, round_up(even_size(inner.extent, widest), kLine));
+  if (!in_place) {
+    const int64_t cuts = ceil_div(wanted, ceil_div(inner.extent, inner.tile));
+    rows.tile = even_size(rows.extent, std::max(ceil_div(rows.extent, cuts), 4 * halo(rows)));
+  }
+  inner.pitch = 1;
+  outer.pitch = 0;
+  // An odd number of lines keeps a window's rows in different sets of the cache.
+  rows.pitch = (ceil_div(inner.tile, kLine) | 1) * kLine;
+  buffer_size_ = rows.taps() * rows.pitch + kLine;
+}
+
+void LrnTiling::lay_out_tile() {
   if (volume() >= kLargestVolume) throw std::length_error("LRN's window has too many axes");
+  const Axis &last = axes_[last_window_axis()], &inner = axes_[rank_ - 1];
+  const int64_t row = last.extent * inner.extent;
+  // Masks cost less than a row's overhead until rows are long, or fill whole lines.
+  const int64_t longest = row % kLine ? kLongestJoinedRow : 8 * kLine;
+  joins_rows_ = last.tile == last.extent && inner.tile == inner.extent && row <= longest;
 
   int64_t pitch = 1;
   for (int a = rank_ - 1; a >= 0; --a) {
@@ -37,13 +71,12 @@ LrnTiling::LrnTiling(const Lrn& args, int threads)
     axis.pitch = pitch;
     margin_ += std::max(axis.before, axis.after) * pitch;
     pitch *= padded(axis);
-    // Rows start on a cache line, unless they are too short to be worth the gap.
-    if (a == last_window_axis() && pitch > 2 * kLine) pitch = round_up(pitch, kLine);
-    tiles_ *= ceil_div(axis.extent, axis.tile);
+    // Rows start on a cache line, unless they are joined or too short to be worth the gap.
+    if (&axis == &last)
+      pitch = joins_rows_ ? row : pitch > 2 * kLine ? round_up(pitch, kLine) : pitch;
   }
   margin_ = round_up(margin_, kLine) + kLine;  // Sums round out to whole vectors at both ends.
   buffer_size_ = round_up(pitch, kLine) + 2 * margin_ + kLine;
-  tasks_ = static_cast<int>(std::min<int64_t>(tasks_, tiles_));
 }
 
 // An axis that is not cut needs only a gap of zeros, which it shares with its next row.
@@ -58,8 +91,6 @@ int64_t LrnTiling::volume() const {
 }
 
 void LrnTiling::choose_tile(int64_t numel, bool in_place) {
-  constexpr int64_t kFirstLevel = 2048, kSecondLevel = 32768;  // Elements that suit those caches.
-  constexpr int64_t kRun = 4096;  // Contiguous elements that keep streaming stores efficient.
   const int64_t most = numel / (8 * tasks_);  // Several tiles per task even out the loads.
   const int64_t budget = std::clamp(most, kFirstLevel, kSecondLevel);
   axes_[0].tile = 1;
@@ -79,7 +110,7 @@ void LrnTiling::choose_tile(int64_t numel, bool in_place) {
     axis.tile = even_size(axis.extent, std::max(fits, 4 * halo(axis)));
   }
   if (volume() > 8 * budget) fit_inner(8 * budget, kLine);
-  axes_[0].tile = even_size(axes_[0].extent, kFirstLevel / volume());
+  axes_[0].tile = even_size(axes_[0].extent, std::min(budget, 2 * kRun) / volume());
 }
 
 void LrnTiling::locate(int64_t tile, Box& box) const {

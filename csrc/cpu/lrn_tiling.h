@@ -1,7 +1,8 @@
 // How an LRN problem is cut into tiles that fit in cache.
 //
 // A tile's squares go into a buffer with zeros where the window leaves the tensor. A window sum is
-// then a few loads at fixed distances, with no test for borders.
+// then a few loads at fixed distances, with no test for borders. Short rows have no zeros between
+// them, so that they make long runs, and the window masks what lies across their seams.
 #pragma once
 
 #include "cpu/machine.h"
@@ -12,11 +13,14 @@ class LrnTiling {
  public:
   // Axis 0 is `outer`, the last is `inner`, and the window lies on those between.
   static constexpr int kMaxAxes = kMaxWindowAxes + 2;
+  static constexpr int64_t kLongestJoinedRow = 512;
 
   struct Axis {
     int64_t extent, stride;         // In the tensor.
     int64_t before = 0, after = 0;  // The window's reach.
     int64_t tile, pitch;            // A tile's extent, and the stride in a buffer.
+
+    int64_t taps() const { return before + after + 1; }
   };
 
   // A box in the tensor. `base` is where the tensor's first element would lie in a buffer.
@@ -27,6 +31,10 @@ class LrnTiling {
 
   LrnTiling(const Lrn& args, int threads);
 
+  bool backward() const { return backward_; }
+  // The window has one axis, with long rows, and a buffer holds only a window's worth of them.
+  bool sweeps() const { return sweeps_; }
+  bool joins_rows() const { return joins_rows_; }
   int tasks() const { return tasks_; }
   int64_t tiles() const { return tiles_; }
   int64_t buffer_size() const { return buffer_size_; }
@@ -42,16 +50,16 @@ class LrnTiling {
   // From the box's first element in a buffer to just past its last.
   Range buffer_span(const Box& box) const;
 
-  // Calls visit(offset in the tensor, offset in a buffer, length) for each contiguous run.
+  // Calls visit(range in the tensor, offset in a buffer) for each contiguous run.
   template <class Visit>
   DN_INLINE void for_each_run(const Box& box, Visit visit) const {
     const Axis& inner = axes_[rank_ - 1];
-    const int run_axis = inner.tile == inner.extent ? rank_ - 2 : rank_ - 1;
+    const int run_axis = rank_ - 1 - (inner.tile == inner.extent) - joins_rows_;
     const int64_t length = box.range[run_axis].size() * axes_[run_axis].stride;
     int64_t at = tensor_offset(box), slot = buffer_span(box).begin, done[kMaxAxes];
     std::fill_n(done, run_axis, 0);
     for (int a = 0; a >= 0;) {
-      visit(at, slot, length);
+      visit(Range{at, at + length}, slot);
       for (a = run_axis - 1; a >= 0; --a) {
         at += axes_[a].stride;
         slot += axes_[a].pitch;
@@ -68,9 +76,11 @@ class LrnTiling {
   int64_t padded(const Axis& axis) const;
   int64_t volume() const;
   void choose_tile(int64_t numel, bool in_place);
+  void choose_sweep(bool in_place);
+  void lay_out_tile();
 
   int rank_, tasks_;
-  bool backward_;
+  bool backward_, sweeps_, joins_rows_ = false;
   Axis axes_[kMaxAxes];
   int64_t tiles_ = 1, margin_ = 0, buffer_size_;
 };

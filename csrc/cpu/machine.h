@@ -14,6 +14,16 @@ struct Range {
   int64_t size() const { return end - begin; }
 };
 
+// A core draws more from memory through several streams than through one. Streams over the same
+// channels also share their coefficients and their loops' overhead.
+inline constexpr int kStreams = 4;
+
+// `first`, and its copies every `gap` elements: `count` in all.
+struct Streams {
+  Range first;
+  int64_t count, gap;
+};
+
 // What to prefetch while working on element i. At half pace, two passes share one stretch.
 struct Lookahead {
   int64_t offset;
@@ -21,8 +31,8 @@ struct Lookahead {
 
   // For data that is read in order, straight from memory.
   template <class T>
-  static Lookahead near() {
-    return {6144 / static_cast<int64_t>(sizeof(T))};
+  static Lookahead near(int64_t streams) {
+    return {std::max<int64_t>(3072, 6144 / streams) / static_cast<int64_t>(sizeof(T))};
   }
 
   // While working from `start` on, at half pace from `target` on.
@@ -36,6 +46,11 @@ inline Range share(int64_t total, int64_t pieces, int64_t index, int64_t unit = 
   const int64_t units = ceil_div(total, unit);
   return {std::min(total, units * index / pieces * unit),
           std::min(total, units * (index + 1) / pieces * unit)};
+}
+
+// The largest size up to `most` that cuts `extent` into pieces of about one size.
+inline int64_t even_size(int64_t extent, int64_t most) {
+  return ceil_div(extent, ceil_div(extent, std::max<int64_t>(most, 1)));
 }
 
 // How many threads are worth waking for `work`, counted in elements.

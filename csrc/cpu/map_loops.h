@@ -45,72 +45,96 @@ DN_NOINLINE void map_edge(const Map& map, const Partition& partition, const Tabl
   }
 }
 
-// Visits the whole vectors from the aligned `i` up to `end`, and returns where it stopped.
-template <class Map, class Visit>
-DN_INLINE int64_t map_vectors(const Map& map, int64_t i, int64_t end, Lookahead ahead,
-                              Visit visit) {
+// Visits one or two vectors from the aligned `i` on, and prefetches from `later` on.
+template <class Map, class K>
+DN_INLINE void map_vector(const Map& map, int64_t i, int64_t later, const K& k) {
+  map.prefetch(later);
+  // The mask changes nothing, but lets the compiler drop the shifts of workspace bits.
+  map(i & -Map::S::kLanes, k.row, Full{});
+}
+
+template <class Map, class K>
+DN_INLINE void map_pair(const Map& map, int64_t i, int64_t later, bool half_pace, const K& first,
+                        const K& second) {
   constexpr int kLanes = Map::S::kLanes, kLine = 64 / sizeof(typename Map::Element);
-  // The masks change nothing, but let the compiler drop the shifts of workspace bits.
-  for (; i + 2 * kLanes <= end; i += 2 * kLanes) {
-    map.prefetch(ahead(i));
-    if (kLanes == kLine && !ahead.half_pace) map.prefetch(ahead(i + kLanes));
-    visit(i & -kLanes);
-    visit((i & -kLanes) + kLanes);
-  }
-  if (i + kLanes > end) return i;
-  map.prefetch(ahead(i));
-  visit(i & -kLanes);
-  return i + kLanes;
+  map_vector(map, i, later, first);
+  if (kLanes == kLine && !half_pace) map.prefetch(later + kLanes);
+  map((i & -kLanes) + kLanes, second.row, Full{});
 }
 
 template <class Map, class A>
 DN_NOINLINE void map_planes(const Map map, const Partition& partition, const Table<A> table,
-                            const Range run, const Lookahead ahead) {
+                            const Streams streams, const Lookahead ahead) {
   using S = typename Map::S;
+  // Streams are often whole pages apart, and then a load waits for another stream's store that only
+  // seems to be to the same place. Longer turns make that rare.
+  constexpr int64_t kTurn = 512 / sizeof(typename Map::Element), kPair = 2 * S::kLanes;
   const int64_t inner = partition.shape.inner, channels = partition.shape.channels;
-  int64_t i = run.begin, plane_end = (i / inner + 1) * inner, channel = i / inner % channels;
-  while (i < run.end) {
+  const auto [run, count, gap] = streams;
+  int64_t i = run.begin, plane_end = (i / inner + 1) * inner;
+  for (int64_t channel = i / inner % channels; i < run.end; plane_end += inner) {
+    const int64_t end = std::min(run.end, plane_end), pairs_end = i + ((end - i) & -kPair);
+    const int64_t next = channel + 1 == channels ? 0 : channel + 1;
     const Coefficients<S, Map::kRows> k(
         [&](int row) DN_LAMBDA { return S::broadcast(table.row(row)[channel]); });
-    i = map_vectors(map, i, std::min(run.end, plane_end), ahead,
-                    [&](int64_t index) DN_LAMBDA { map(index, k.row, Full{}); });
-    const int64_t next = channel + 1 == channels ? 0 : channel + 1;
-    if (i < std::min(run.end, plane_end)) {
-      const auto both = straddling<Map>(table, channel, next, static_cast<int>(plane_end - i));
-      map.prefetch(ahead(i));
-      map(i & -S::kLanes, both.row, Full{});
-      i += S::kLanes;
+    for (int64_t turn_end; i < pairs_end; i = turn_end) {
+      turn_end = std::min(pairs_end, i + kTurn);
+      for (int64_t shift = 0; shift < count * gap; shift += gap) {
+        for (int64_t j = i; j < turn_end; j += kPair) {
+          map_pair(map, j + shift, ahead(j) + shift, ahead.half_pace, k, k);
+        }
+      }
+    }
+    for (; i < end; i += S::kLanes) {
+      const int own = static_cast<int>(std::min<int64_t>(plane_end - i, S::kLanes));
+      const auto both = straddling<Map>(table, channel, next, own);
+      for (int64_t shift = 0; shift < count * gap; shift += gap) {
+        map_vector(map, i + shift, ahead(i) + shift, both);
+      }
     }
     channel = next;
-    plane_end += inner;
   }
 }
 
 template <class Map, class A>
-DN_NOINLINE void map_columns(const Map map, int64_t period, const Table<A> table, const Range run,
-                             const Lookahead ahead) {
+DN_NOINLINE void map_columns(const Map map, int64_t period, const Table<A> table,
+                             const Streams streams, const int64_t ahead) {
   constexpr int kLanes = Map::S::kLanes;
+  const auto [run, count, gap] = streams;
   // A row's last vector may run into the next row, as the table does.
   for (int64_t i = run.begin, row = i - i % period; i < run.end; row += period) {
     const int64_t end = std::min(run.end, (row + period + kLanes - 1) & -kLanes);
-    i = map_vectors(map, i, end, ahead, [&](int64_t index) DN_LAMBDA {
-      map(index, from_column<Map>(table, index - row).row, Full{});
-    });
+    for (; i + 2 * kLanes <= end; i += 2 * kLanes) {
+      const auto first = from_column<Map>(table, i - row);
+      const auto second = from_column<Map>(table, i - row + kLanes);
+      for (int64_t j = i; j < i + count * gap; j += gap) {
+        map_pair(map, j, j + ahead, /*half_pace=*/false, first, second);
+      }
+    }
+    if (i < end) {
+      const auto k = from_column<Map>(table, i - row);
+      for (int64_t j = i; j < i + count * gap; j += gap) map_vector(map, j, j + ahead, k);
+      i += kLanes;
+    }
   }
 }
 
 template <class Map, class A>
-void map_run(const Map& map, const Partition& partition, const Table<A>& table, Range run,
-             const Lookahead ahead) {
+void map_streams(const Map& map, const Partition& partition, const Table<A>& table,
+                 const Streams& streams, const Lookahead ahead) {
+  const auto [run, count, gap] = streams;
   const int64_t begin = std::min(run.end, round_up(run.begin, kMaxLanes));
   const Range body{begin, std::max(begin, run.end / kMaxLanes * kMaxLanes)};
-  if (run.begin < body.begin) map_edge(map, partition, table, {run.begin, body.begin});
   if (partition.planar) {
-    map_planes(map, partition, table, body, ahead);
+    map_planes(map, partition, table, {body, count, gap}, ahead);
   } else {
-    map_columns(map, partition.period, table, body, ahead);
+    map_columns(map, partition.period, table, {body, count, gap}, ahead.offset);
   }
-  if (body.end < run.end) map_edge(map, partition, table, {body.end, run.end});
+  for (const Range edge : {Range{run.begin, body.begin}, Range{body.end, run.end}}) {
+    for (int64_t n = 0; edge.size() && n < count; ++n) {
+      map_edge(map, partition, table, {edge.begin + n * gap, edge.end + n * gap});
+    }
+  }
 }
 
 }  // namespace dnnl_norm::cpu

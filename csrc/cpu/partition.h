@@ -14,7 +14,7 @@ namespace dnnl_norm::cpu {
 inline constexpr int64_t kMaxLanes = 16;
 // Per-channel arithmetic takes this many channels at a time.
 inline constexpr int64_t kChannelBlock = 64;
-inline constexpr int64_t kMaxTileColumns = 1024;
+inline constexpr int64_t kMaxTileColumns = 2048;
 
 struct Partition {
   Shape shape;
@@ -33,13 +33,13 @@ struct Partition {
   // Each thread takes whole channels, and makes both passes over a group while it is in cache.
   bool by_channel = false;
 
-  Partition(const Shape& shape, int threads)
+  Partition(const Shape& shape, int threads, bool two_passes)
       : shape(shape),
         planar(shape.inner >= kMaxLanes),
         period(shape.channels * shape.inner),
         rows(shape.outer),
         tasks(task_count(threads, shape.numel() + 32 * shape.channels)) {
-    planar ? cut_planes() : cut_columns();
+    planar ? cut_planes(two_passes) : cut_columns();
     groups = ceil_div(shape.channels, group);
   }
 
@@ -74,19 +74,26 @@ struct Partition {
   Range task_elements(int task) const { return share(shape.numel(), tasks, task, 512); }
 
  private:
-  void cut_planes() {
+  void cut_planes(bool two_passes) {
     // Short enough to sum in float, long enough to hide the sum across lanes.
     constexpr int64_t kChunk = 4096;
     constexpr int64_t kRun = 1024;  // Contiguous elements that memory serves at full speed.
-    piece = round_up(ceil_div(shape.inner, ceil_div(shape.inner, kChunk)), kMaxLanes);
+    // Rows go kStreams at a time, unless a few left over would unbalance the chunks.
+    const int64_t unit = rows % kStreams == 0 || rows > 8 * kStreams ? kStreams : 1;
+    piece = round_up(even_size(shape.inner, kChunk / unit), kMaxLanes);
     pieces = ceil_div(shape.inner, piece);
-    chunk_rows = ceil_div(rows, ceil_div(rows, std::max<int64_t>(1, kChunk / piece)));
+    chunk_rows = even_size(ceil_div(rows, unit), kChunk / unit / piece) * unit;
     chunks = ceil_div(rows, chunk_rows) * pieces;
 
     alignment = kMaxLanes / std::gcd(shape.inner, kMaxLanes);
     if (alignment * shape.inner > kChunk || !divides_well(alignment)) alignment = 1;
-    by_channel = divides_well(alignment);
-    group = by_channel ? round_up(ceil_div(kRun, shape.inner), alignment) : 1;
+    by_channel = two_passes && divides_well(alignment);
+    if (by_channel) {
+      group = round_up(ceil_div(kRun, shape.inner), alignment);
+    } else {  // Wide tiles make long streams, but every task needs several tiles.
+      const int64_t widest = pieces > 1 ? 1 : shape.channels * chunks / (16 * tasks);
+      group = even_size(shape.channels, std::min(widest, kChannelBlock));
+    }
   }
 
   bool divides_well(int64_t unit) const {
@@ -106,12 +113,12 @@ struct Partition {
     rows /= fold;  // The last chunk takes what is left over.
     // Enough rows that a chunk's partial sums cost little beside its data.
     const int64_t least = std::max<int64_t>(128 / shape.inner, ceil_div(4096, period));
-    chunk_rows = std::max(ceil_div(rows, 512), least);
-    chunk_rows = round_up(ceil_div(rows, ceil_div(rows, chunk_rows)), least < 64 ? 8 : 32);
+    chunk_rows = std::max(ceil_div(rows, 128), least);
+    chunk_rows = round_up(even_size(rows, chunk_rows), least < 64 ? 8 : 32);
     chunks = ceil_div(rows, chunk_rows);
 
     const int64_t widest = kMaxTileColumns / shape.inner / kMaxLanes * kMaxLanes;
-    const int64_t wanted = tasks == 1 ? 1 : ceil_div(8 * int64_t{tasks}, chunks);
+    const int64_t wanted = tasks == 1 ? 1 : ceil_div(4 * int64_t{tasks}, chunks);
     const int64_t count = std::max(wanted, ceil_div(shape.channels, widest));
     group = fold > 1 ? shape.channels : round_up(ceil_div(shape.channels, count), kMaxLanes);
   }

@@ -8,17 +8,18 @@ void run_channels(const Partition& p, const Phases& phases, Range own) {
   const int64_t inner = p.shape.inner;
   constexpr int64_t kLargestCachedGroup = 1 << 19;
   const bool half_pace = p.group * p.shape.per_channel() <= kLargestCachedGroup;
+  const int64_t streams = p.period % kMaxLanes == 0 ? kStreams : 1;
   for (int64_t first = own.begin; first < own.end; first += p.group) {
     const Range channels{first, std::min(own.end, first + p.group)};
     for_each_block(channels, [&](Range block) { phases.prepare(block); });
     for (int64_t chunk = 0; chunk < p.chunks; ++chunk) phases.sum(channels, chunk, half_pace);
     for_each_block(channels, [&](Range block) { phases.finish(block); });
     // Backwards, to start on what the sums left in cache.
-    for (int64_t row = p.rows; row-- > 0;) {
-      const int64_t start = row * p.period;
+    for (int64_t end = p.rows; end > 0; end -= streams) {
+      const int64_t count = std::min(end, streams), start = (end - count) * p.period;
       const Range run{start + channels.begin * inner, start + channels.end * inner};
       const auto ahead = Lookahead::halfway(run.begin, run.end + run.size() / 2);
-      phases.map(run, half_pace ? std::optional(ahead) : std::nullopt);
+      phases.map({run, count, p.period}, half_pace ? std::optional(ahead) : std::nullopt);
     }
   }
 }
@@ -44,14 +45,23 @@ void finish_channels(Context& context, const Partition& p, const Phases& phases,
   });
 }
 
-// Backwards by segments, to start on what the sums, or the layer before, left in cache.
+// Backwards by blocks, to start on what the sums, or the layer before, left in cache.
 void map_elements(Context& context, const Partition& p, const Phases& phases) {
-  constexpr int64_t kSegment = 131072;
+  constexpr int64_t kLongStream = 524288;
+  const int64_t unit = std::lcm(p.period, kMaxLanes);
   run_tasks(context, p.tasks, [&](int task) {
     const Range own = p.task_elements(task);
-    for (int64_t segment = ceil_div(own.size(), kSegment); segment-- > 0;) {
-      const int64_t first = own.begin + segment * kSegment;
-      phases.map({first, std::min(own.end, first + kSegment)}, std::nullopt);
+    if (own.size() == 0) return;
+    // An odd number of units helps to keep the streams in different sets of the cache.
+    const int64_t gap =
+        unit * std::min(ceil_div(own.size(), kStreams * unit), kLongStream / unit | 1);
+    for (int64_t block = ceil_div(own.size(), kStreams * gap); block-- > 0;) {
+      const int64_t first = own.begin + block * kStreams * gap;
+      const int64_t size = std::min(kStreams * gap, own.end - first);
+      const int64_t count = size / gap,
+                    middle = first + size % gap;  // One more stream, till there.
+      if (count) phases.map({{middle, first + gap}, count, gap}, std::nullopt);
+      if (first < middle) phases.map({{first, middle}, count + 1, gap}, std::nullopt);
     }
   });
 }
@@ -60,7 +70,7 @@ void map_elements(Context& context, const Partition& p, const Phases& phases) {
 
 void run_phases(Context& context, const Partition& partition, const Phases& phases, bool sums,
                 bool maps) {
-  if (sums && maps && partition.by_channel) {
+  if (partition.by_channel) {
     return run_tasks(context, partition.tasks, [&](int task) {
       run_channels(partition, phases, partition.task_channels(task));
     });

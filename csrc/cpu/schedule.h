@@ -15,8 +15,9 @@ class Phases {
   virtual void sum(Range channels, int64_t chunk, bool half_pace) const = 0;
   // Turns one block's sums into per-channel results, and the coefficients that map() reads.
   virtual void finish(Range channels) const = 0;
-  // Writes the full-size results for a run of elements.
-  virtual void map(Range elements, std::optional<Lookahead> ahead) const = 0;
+  // Writes the full-size results for runs of elements, which are a whole number of rows and of
+  // vectors apart.
+  virtual void map(const Streams& elements, std::optional<Lookahead> ahead) const = 0;
 
  protected:
   ~Phases() = default;

@@ -19,6 +19,10 @@ struct Pair {
     second = S::fma(terms.first, terms.second, second);
   }
 
+  DN_INLINE Pair operator+(const Pair& other) const {
+    return {first + other.first, second + other.second};
+  }
+
   DN_INLINE Pair only(typename S::Mask lanes) const {
     return {S::select(lanes, first, S::broadcast(0)), S::select(lanes, second, S::broadcast(0))};
   }
@@ -41,103 +45,130 @@ DN_NOINLINE void sum_planes(const Terms terms, const Partition& partition, const
                             const PartialSums& sums, Range channels, int64_t chunk,
                             bool half_pace) {
   using S = typename Terms::S;
-  constexpr int kLanes = S::kLanes, kLine = 64 / sizeof(typename Terms::Element);
+  using T = typename Terms::Element;
+  constexpr int kLanes = S::kLanes, kLine = 64 / sizeof(T);
   const Range rows = partition.chunk_row_range(chunk), piece = partition.chunk_piece(chunk);
   const int64_t inner = partition.shape.inner, period = partition.period;
-  const int tail = piece.size() % kLanes;
-  const auto tail_lanes = S::from_bits(~0u << (kLanes - tail));
-  const Lookahead near = Lookahead::near<typename Terms::Element>();
+  const int64_t whole = piece.size() & -kLanes, prefetch_mask = (kLine << half_pace) - 1;
+  const auto tail_lanes = S::from_bits(~0u << (kLanes - piece.size() % kLanes));
+  struct {
+    typename S::Value first, second;
+  } totals[kChannelBlock];
 
-  for (int64_t channel = channels.begin; channel < channels.end; ++channel) {
-    const Coefficients<S, Terms::kRows> k(
-        [&](int row) DN_LAMBDA { return S::broadcast(table.row(row)[channel]); });
-    const auto at = [&](int64_t index) DN_LAMBDA { return terms(index, k.row, Full{}); };
-    Pair<S> a, b, c, d;
-    for (int64_t start = rows.begin * period; start < rows.end * period; start += period) {
-      const Lookahead ahead = half_pace ? Lookahead::halfway(start + channels.begin * inner,
-                                                             start + channels.end * inner)
-                                        : near;
-      int64_t i = start + channel * inner + piece.begin;
-      const int64_t end = i + piece.size();
-      for (; i + 4 * kLanes <= end; i += 4 * kLanes) {
+  for (int64_t row = rows.begin, count; row < rows.end; row += count) {
+    // The streams are neighbouring rows while those last, and then parts of one row.
+    count = rows.end - row >= kStreams ? kStreams : 1;
+    const int64_t length = count > 1 ? whole : whole / kStreams & -kLanes;
+    const int64_t gap = count > 1 ? period : length, start = row * period;
+    const int64_t gap_ahead = count > 1 ? gap : gap >> half_pace;
+    Lookahead ahead = Lookahead::near<T>(count);
+    if (count == 1) ahead.offset = std::max(ahead.offset, whole);
+    if (half_pace) {
+      ahead = Lookahead::halfway(start + channels.begin * inner, start + channels.end * inner);
+    }
+
+    for (int64_t channel = channels.begin; channel < channels.end; ++channel) {
+      const Coefficients<S, Terms::kRows> k(
+          [&](int index) DN_LAMBDA { return S::broadcast(table.row(index)[channel]); });
+      const int64_t first = start + channel * inner + piece.begin;
+      Pair<S> streams[kStreams];
+      for (int64_t j = 0; j < length; j += kLanes) {
+        if (!(j & prefetch_mask)) {
 #pragma GCC unroll 4
-        for (int line = 0; line < 4 * kLanes; line += kLine) terms.prefetch(ahead(i + line));
-        a.add(at(i));
-        b.add(at(i + kLanes));
-        c.add(at(i + 2 * kLanes));
-        d.add(at(i + 3 * kLanes));
+          for (int n = 0; n < kStreams; ++n) terms.prefetch(ahead(first + j) + n * gap_ahead);
+        }
+#pragma GCC unroll 4
+        for (int n = 0; n < kStreams; ++n)
+          streams[n].add(terms(first + j + n * gap, k.row, Full{}));
       }
-      for (; i + kLanes <= end; i += kLanes) {
-        terms.prefetch(ahead(i));
-        a.add(at(i));
+      Pair<S> sum = (streams[0] + streams[1]) + (streams[2] + streams[3]);
+      for (int64_t j = kStreams * length; j < whole; j += kLanes) {
+        terms.prefetch(ahead(first + j));
+        sum.add(terms(first + j, k.row, Full{}));
       }
       // A plane holds at least a vector, so the last one can overlap what came before.
-      if (tail) b.add(at(end - kLanes).only(tail_lanes));
+      for (int64_t n = 0; whole < piece.size() && n < count; ++n) {
+        terms.prefetch(ahead(first + whole) + n * period);
+        sum.add(terms(first + n * period + piece.size() - kLanes, k.row, Full{}).only(tail_lanes));
+      }
+      auto& total = totals[channel - channels.begin];
+      if (row > rows.begin) sum = sum + Pair<S>{total.first, total.second};
+      total = {sum.first, sum.second};
     }
-    sums.first(chunk)[channel] = S::total((a.first + b.first) + (c.first + d.first));
-    sums.second(chunk)[channel] = S::total((a.second + b.second) + (c.second + d.second));
+  }
+  for (int64_t c = 0; c < channels.size(); ++c) {
+    sums.first(chunk)[channels.begin + c] = S::total(totals[c].first);
+    sums.second(chunk)[channels.begin + c] = S::total(totals[c].second);
   }
 }
 
-struct ColumnSums {
-  alignas(64) double first[kMaxTileColumns + kMaxLanes], second[kMaxTileColumns];
+// A tile's sums by column. A few dozen rows are added in precision A, and then those into doubles.
+template <class A>
+class ColumnSums {
+ public:
+  alignas(64) A recent[2][kMaxTileColumns];
+  alignas(64) double total[2][kMaxTileColumns];
+
+  explicit ColumnSums(int64_t columns) : width_(round_up(columns, kMaxLanes)) {
+    for (int sum = 0; sum < 2; ++sum) {
+      std::fill_n(recent[sum], width_, A(0));
+      std::fill_n(total[sum], width_, 0.0);
+    }
+  }
+
+  void flush() {
+    using S = Simd<A>;
+    using D = Simd<double>;
+    for (int sum = 0; sum < 2; ++sum) {
+      for (int64_t j = 0; j < width_; j += S::kLanes) {
+        double* const to = total[sum] + j;
+        S::as_doubles(S::load(recent[sum] + j), [&](int lane, D::Value part) DN_LAMBDA {
+          D::store(to + lane, D::load(to + lane) + part);
+        });
+        S::store(recent[sum] + j, S::broadcast(0));
+      }
+    }
+  }
+
+ private:
+  const int64_t width_;
 };
 
-// Adds a few rows in registers, and then those sums into `sums`. That goes down the columns, which
-// memory serves badly, so it prefetches a later strip along the rows.
-template <class Terms, class A>
-DN_NOINLINE void sum_strip(const Terms terms, const Table<A> table, ColumnSums& sums, int64_t start,
-                           int64_t period, int rows, Range columns) {
+// The rows that start at `starts`, `period` apart, in each of a few streams `gap` apart.
+struct RowWalk {
+  Range starts;
+  int64_t period, gap = 0;
+  // Prefetches run this far ahead, and from `streams_end` on they go to the next chunk's streams.
+  int64_t ahead = 0, streams_end = 0;
+};
+
+template <int kCount, class Terms, class A>
+DN_NOINLINE void sum_rows(const Terms terms, const Table<A> table, ColumnSums<A>& sums,
+                          const RowWalk walk, const Range columns) {
   using S = typename Terms::S;
-  using D = Simd<double>;
   constexpr int kLine = 64 / sizeof(typename Terms::Element);
-  int64_t next = start + 2 * rows * period, next_row_end = next + columns.size();
-  const auto add_vectors = [&](auto vectors, int64_t j, auto count) DN_LAMBDA {
-    constexpr int kVectors = vectors(), kColumns = kVectors * S::kLanes;
-    const auto coefficients = [&](int n) DN_LAMBDA {
-      return Coefficients<S, Terms::kRows>([&](int row) DN_LAMBDA {
-        return S::load(table.row(row) + columns.begin + j + n * S::kLanes, count);
-      });
-    };
-    const Coefficients<S, Terms::kRows> k[] = {coefficients(0), coefficients(kVectors - 1)};
-    Pair<S> strip[kVectors];
-    for (int64_t i = start + j, end = i + rows * period; i < end; i += period) {
-      terms.prefetch(next);
-      if (kColumns > kLine) terms.prefetch(next + kLine);
-      next += kColumns;
-      if (next >= next_row_end) {
-        next_row_end += period;
-        next = next_row_end - columns.size();
-      }
-#pragma GCC unroll 2
-      for (int n = 0; n < kVectors; ++n) {
-        const Pair<S> values = terms(i + n * S::kLanes, k[n].row, count);
-        if constexpr (std::is_same_v<decltype(count), Full>) {
-          strip[n].add(values);
-        } else {
-          strip[n].add(values.only(S::first_lanes(count)));
-        }
-      }
-    }
-    const auto flush = [&](double* to, typename S::Value values) DN_LAMBDA {
-      S::as_doubles(values, [&](int lane, D::Value part)
-                                DN_LAMBDA { D::store(to + lane, D::load(to + lane) + part); });
-    };
-#pragma GCC unroll 2
-    for (int n = 0; n < kVectors; ++n) {
-      flush(sums.first + j + n * S::kLanes, strip[n].first);
-      flush(sums.second + j + n * S::kLanes, strip[n].second);
-    }
+  const auto add = [&](int64_t start, int64_t j, auto count) DN_LAMBDA {
+    const Coefficients<S, Terms::kRows> k(
+        [&](int row) DN_LAMBDA { return S::load(table.row(row) + columns.begin + j, count); });
+    Pair<S> pair{S::load(sums.recent[0] + j), S::load(sums.recent[1] + j)};
+#pragma GCC unroll 4
+    for (int n = 0; n < kCount; ++n) pair.add(terms(start + n * walk.gap + j, k.row, count));
+    S::store(sums.recent[0] + j, pair.first, count);
+    S::store(sums.recent[1] + j, pair.second, count);
   };
-  const std::integral_constant<int, 1> one;
-  const std::integral_constant<int, 2> two;
-  int64_t j = 0;
-  for (; j + 2 * S::kLanes <= columns.size(); j += 2 * S::kLanes) add_vectors(two, j, Full{});
-  if (j + S::kLanes <= columns.size()) {
-    add_vectors(one, j, Full{});
-    j += S::kLanes;
+  const int64_t whole = columns.size() & -S::kLanes;
+  for (int64_t start = walk.starts.begin; start < walk.starts.end; start += walk.period) {
+    int64_t later = start + walk.ahead;
+    if (later >= walk.streams_end) later += (kCount - 1) * walk.gap;
+    for (int64_t j = 0; j < whole; j += S::kLanes) {
+      if (j % kLine == 0) {
+#pragma GCC unroll 4
+        for (int n = 0; n < kCount; ++n) terms.prefetch(later + n * walk.gap + j);
+      }
+      add(start, j, Full{});
+    }
+    if (whole < columns.size()) add(start, whole, static_cast<int>(columns.size() - whole));
   }
-  if (j < columns.size()) add_vectors(one, j, static_cast<int>(columns.size() - j));
 }
 
 // Adds up the columns that belong to each channel.
@@ -156,25 +187,29 @@ inline void gather_columns(const double* __restrict columns, const Partition& pa
 template <class Terms, class A>
 void sum_columns(const Terms& terms, const Partition& partition, const Table<A>& table,
                  const PartialSums& sums, Range channels, int64_t chunk) {
+  constexpr int64_t kRowsPerFlush = 32 / kStreams;
   const int64_t period = partition.period, inner = partition.shape.inner;
-  // About 8 KiB. The prefetches run two strips ahead.
-  constexpr int64_t kWidth = sizeof(typename Terms::Element);
-  const int64_t strip = std::clamp<int64_t>(8192 / (period * kWidth), 32 / kWidth, 32);
   const Range rows = partition.chunk_row_range(chunk);
   const Range columns{channels.begin * inner, channels.end * inner * partition.fold};
-  ColumnSums tile;
-  std::fill_n(tile.first, round_up(columns.size(), kMaxLanes), 0.0);
-  std::fill_n(tile.second, round_up(columns.size(), kMaxLanes), 0.0);
-  for (int64_t row = rows.begin; row < rows.end; row += strip) {
-    sum_strip(terms, table, tile, row * period + columns.begin, period,
-              static_cast<int>(std::min(strip, rows.end - row)), columns);
+  const int64_t begin = rows.begin * period + columns.begin, gap = rows.size() / kStreams * period;
+  const int64_t near = Lookahead::near<typename Terms::Element>(kStreams).offset;
+  const int64_t ahead = ceil_div(near, columns.size()) * period, end = begin + gap;
+
+  ColumnSums<A> tile(columns.size());
+  for (int64_t start = begin; start < end; start += kRowsPerFlush * period) {
+    if (start > begin) tile.flush();
+    const Range starts{start, std::min(end, start + kRowsPerFlush * period)};
+    sum_rows<kStreams>(terms, table, tile, {starts, period, gap, ahead, end}, columns);
   }
+  const Range odd_rows{begin + kStreams * gap, rows.end * period};
+  sum_rows<1>(terms, table, tile, {odd_rows, period}, columns);
   const int64_t left_over = partition.shape.numel() - partition.rows * period;
   if (left_over && rows.end == partition.rows) {
-    sum_strip(terms, table, tile, rows.end * period, period, 1, {0, left_over});
+    sum_rows<1>(terms, table, tile, {{odd_rows.end, odd_rows.end + 1}, period}, {0, left_over});
   }
-  gather_columns(tile.first, partition, channels.size(), sums.first(chunk) + channels.begin);
-  gather_columns(tile.second, partition, channels.size(), sums.second(chunk) + channels.begin);
+  tile.flush();
+  gather_columns(tile.total[0], partition, channels.size(), sums.first(chunk) + channels.begin);
+  gather_columns(tile.total[1], partition, channels.size(), sums.second(chunk) + channels.begin);
 }
 
 template <class Terms, class A>

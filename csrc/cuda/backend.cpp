@@ -37,8 +37,7 @@ void lrn(Context& context, const Lrn& call) {
   Lrn args = call;
   if (args.in_place()) {
     // A block reads its neighbours' elements, and nothing orders that before they are overwritten.
-    int64_t bytes = args.outer * args.inner;
-    for (int axis = 0; axis < args.axes; ++axis) bytes *= args.extents[axis];
+    int64_t bytes = args.numel();
     visit_float_type(args.dtype, [&](auto element) { bytes *= sizeof(element); });
     const void* copy = device.clone(args.result, bytes);
     if (args.input == args.result) args.input = copy;
