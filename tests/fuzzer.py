@@ -60,6 +60,7 @@ class Arguments:
         wide = torch.promote_types(dtype, torch.float32)
         kinds = dict.fromkeys(FULL_SIZE, (shape, dtype))
         kinds |= dict.fromkeys(["stats", "grad_means"], ([2, shape[1]], torch.float64))
+        kinds["rows"] = [rng.randint(1, 3), 1 + 2 * shape[1]], torch.float64
         kinds["workspace"] = [(math.prod(shape) + 7) // 8 + 8], torch.uint8
         choices = {
             "activation": list(oracle.ACTIVATIONS),
@@ -183,6 +184,19 @@ def expected_backward(name, a, returned):
     return grads, {"grad_input": dx} if "grad_input" in a else {}
 
 
+def expected_merge(name, a, returned):
+    counts, means, variances = a["rows"].tensor_split([1, 1 + a["rows"].shape[1] // 2], 1)
+    count, written = counts.sum(), {}
+    if count < 1:  # Counts are whole numbers, so this stands for no data at all.
+        return [None, count], written
+    mean = (counts * means).sum(0) / count
+    variance = (counts * (variances + (means - mean) ** 2)).sum(0) / count
+    if a["running_mean"] is not None and count > 1:
+        for key, batch in ("running_mean", mean), ("running_var", variance * count / (count - 1)):
+            written[key] = a[key].lerp(batch, a["momentum"])
+    return [torch.stack([mean, variance]), count], written
+
+
 def expected_lrn(name, a, returned):
     x, within = a["input"].requires_grad_(), a["algorithm"] == 0xBFF
     size, alpha = (1, 0.0) if a["size"] > 100 else (a["size"], a["alpha"])
@@ -213,8 +227,8 @@ def run_call(name, call, source):
         accepted = False
     else:
         accepted, returned = True, returned if isinstance(returned, tuple) else (returned,)
-        backward = expected_backward if "stats" in call else expected_forward
-        reference = expected_lrn if "lrn" in name else backward
+        by_argument = {"size": expected_lrn, "rows": expected_merge, "stats": expected_backward}
+        reference = next((by_argument[key] for key in call if key in by_argument), expected_forward)
         values, written = reference(name, before | {"given": call}, returned)
         for index, (actual, expected) in enumerate(zip(returned, values, strict=False)):
             if expected is not None:

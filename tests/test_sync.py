@@ -18,6 +18,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 import torch_dnnl_norm as dn
+from torch_dnnl_norm._sync import reference
 
 pytestmark = pytest.mark.skipif(not dist.is_available(), reason="needs torch.distributed")
 
@@ -159,6 +160,22 @@ CASES = {
 @pytest.mark.parametrize("case", CASES)
 def test_cases(ranks, case):
     agree(ranks, check_layer, **CASES[case])
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("counts", [(5, 0, 9), (0, 3), (0, 1), (0, 0), (4, torch.nan)], ids=str)
+def test_merge_kernel_has_the_bits_of_the_reference(backend, counts, dtype):
+    rows = torch.rand(len(counts), 1 + 2 * 300, dtype=torch.float64)
+    rows[:, 0] = torch.tensor(counts)
+    rows[:, 1:301] += 1e4
+    running = torch.rand(300, 2).to(dtype)
+    ours = running.to(backend, copy=True)
+    actual = torch.ops.dnnl_norm._batch_norm_merge(rows.to(backend), *ours.T, 0.3)
+    expected = reference.merge(rows)
+    reference.update_running(*running.T, *expected, 0.3)
+    torch.testing.assert_close(
+        [*actual, ours], [*expected, running], rtol=0, atol=0, equal_nan=True, check_device=False
+    )
 
 
 def reference_on_rank_0(layer):

@@ -51,6 +51,7 @@ _V2_FLAGS = {
     32: Flags.FUSE_NORM_ADD_RELU,
 }
 
+RELU_FLAGS = Flags.FUSE_NORM_RELU | Flags.FUSE_NORM_ADD_RELU
 ACTIVATIONS = (None, "relu", "leaky_relu", "relu6", "silu", "hardswish")
 
 

@@ -9,9 +9,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from torch.utils.checkpoint import _StopRecomputationError
 
 from . import _checks, _fx, _reference, functional
-from ._enums import Algorithm, Flags, check_activation, checked_flags
-
-_RELU_FLAGS = Flags.FUSE_NORM_RELU | Flags.FUSE_NORM_ADD_RELU
+from ._enums import RELU_FLAGS, Algorithm, Flags, check_activation, checked_flags
 
 
 def in_stock_layout(x: Tensor) -> Tensor:
@@ -117,7 +115,7 @@ class FusedBatchNorm(_BatchNorm):
             )
         if flags & Flags.USE_GLOBAL_STATS and not track_running_stats:
             raise ValueError("flags has USE_GLOBAL_STATS, which needs track_running_stats=True")
-        if flags & _RELU_FLAGS and activation not in (None, "relu"):
+        if flags & RELU_FLAGS and activation not in (None, "relu"):
             raise ValueError(f"flags has a fused ReLU, but got activation={activation!r}")
         eps = eps if epsilon is None else epsilon
         _BatchNorm.__init__(
@@ -125,7 +123,7 @@ class FusedBatchNorm(_BatchNorm):
         )
         if not bias:
             self.register_parameter("bias", None)
-        self.activation = "relu" if flags & _RELU_FLAGS else activation
+        self.activation = "relu" if flags & RELU_FLAGS else activation
         self.negative_slope = _checks.real("negative_slope", negative_slope)
         self.inplace = inplace
         self._frozen = bool(flags & Flags.USE_GLOBAL_STATS)
@@ -144,13 +142,13 @@ class FusedBatchNorm(_BatchNorm):
     @property
     def flags(self) -> Flags:
         """The flags that were given, with those that the other arguments imply."""
-        flags = Flags(self._given_flags) & (Flags.USE_GLOBAL_STATS | _RELU_FLAGS)
+        flags = Flags(self._given_flags) & (Flags.USE_GLOBAL_STATS | RELU_FLAGS)
         if self.weight is not None:
             flags |= Flags.USE_SCALE
         if self.bias is not None:
             flags |= Flags.USE_SHIFT
         if self.activation != "relu":
-            return flags & ~_RELU_FLAGS
+            return flags & ~RELU_FLAGS
         return flags if self._needs_residual else flags | Flags.FUSE_NORM_RELU
 
     def reset_parameters(self) -> None:
@@ -163,14 +161,17 @@ class FusedBatchNorm(_BatchNorm):
 
     def forward(self, input: Tensor, residual: Tensor | None = None) -> Tensor:
         """Returns ``activation(normalize(input) * weight + bias + residual)``."""
-        if self._needs_residual and residual is None:
-            raise ValueError("flags has FUSE_NORM_ADD_RELU, which needs a residual, but got None")
+        self._check_has_residual(residual)
         if not torch.jit.is_scripting():
             return run_layer(
                 self, input, residual, self.activation, self.negative_slope, self.inplace,
                 self._frozen,
             )  # fmt: skip
         return self._scripted_forward(input, residual)
+
+    def _check_has_residual(self, residual: Tensor | None) -> None:
+        if self._needs_residual and residual is None:
+            raise ValueError("flags has FUSE_NORM_ADD_RELU, which needs a residual, but got None")
 
     def _scripted_forward(self, input: Tensor, residual: Tensor | None) -> Tensor:
         self._check_input_dim(input)

@@ -6,6 +6,7 @@
 
 #include "common/batch_norm.h"
 #include "common/lrn.h"
+#include "common/merge.h"
 
 #define DN_EXPORT extern "C" __attribute__((visibility("default")))
 
@@ -37,8 +38,8 @@ class Context {
 struct Backend {
   void (*batch_norm_forward)(Context&, const BatchNormForward&);
   void (*batch_norm_backward)(Context&, const BatchNormBackward&);
-  void (*lrn_forward)(Context&, const Lrn&);
-  void (*lrn_backward)(Context&, const Lrn&);
+  void (*merge)(Context&, const Merge&);
+  void (*lrn)(Context&, const Lrn&);
 };
 
 }  // namespace dnnl_norm

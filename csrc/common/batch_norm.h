@@ -75,8 +75,8 @@ struct BatchNormBackward : BatchNormProblem {
 
 DN_INLINE double inverse_std(double variance, double eps) { return 1 / sqrt(variance + eps); }
 
-DN_INLINE double unbiased(double variance, int64_t count) {
-  return variance * (static_cast<double>(count) / static_cast<double>(count - 1));
+DN_INLINE double unbiased(double variance, double count) {
+  return variance * (count / (count - 1));
 }
 
 DN_INLINE double moving_average(double running, double batch, double momentum) {

@@ -2,6 +2,6 @@
 
 const dnnl_norm::Backend* dnnl_norm_backend() {
   using namespace dnnl_norm::cpu;
-  static constexpr dnnl_norm::Backend kBackend{batch_norm_forward, batch_norm_backward, lrn, lrn};
+  static constexpr dnnl_norm::Backend kBackend{batch_norm_forward, batch_norm_backward, merge, lrn};
   return &kBackend;
 }

@@ -109,7 +109,11 @@ class Forward final : public Phases {
       load_channels(args_.variance, channels, variance);
     } else {
       find_moments(channels, mean, variance);
-      if (args_.running_mean.data) update_running(channels, mean, variance);
+      if (args_.running_mean.data) {
+        update_running(args_.running_mean, channels, mean, 1, args_.momentum);
+        update_running(args_.running_variance, channels, variance,
+                       unbiased(1, args_.shape.per_channel()), args_.momentum);
+      }
     }
     if (args_.stats) {
       std::copy_n(mean, channels.size(), args_.stats + channels.begin);
@@ -178,19 +182,6 @@ class Forward final : public Phases {
       mean[c] = pivots[c] + offsets[c];
       variance[c] = variance[c] * per_element - offsets[c] * offsets[c];
     }
-  }
-
-  void update_running(Range channels, const double* mean, const double* variance) const {
-    const auto update = [&](const ChannelVector& running, const double* batch, double factor) {
-      Block<double> values;
-      load_channels(running, channels, values);
-      for (int64_t c = 0; c < channels.size(); ++c) {
-        values[c] = moving_average(values[c], batch[c] * factor, args_.momentum);
-      }
-      store_channels(running, channels, values);
-    };
-    update(args_.running_mean, mean, 1);
-    update(args_.running_variance, variance, unbiased(1, args_.shape.per_channel()));
   }
 
   const BatchNormForward& args_;

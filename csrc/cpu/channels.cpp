@@ -33,6 +33,16 @@ void store_channels(const ChannelVector& to, Range channels, const double* from)
   });
 }
 
+void update_running(const ChannelVector& running, Range channels, const double* batch,
+                    double factor, double momentum) {
+  Block<double> values;
+  load_channels(running, channels, values);
+  for (int64_t c = 0; c < channels.size(); ++c) {
+    values[c] = moving_average(values[c], batch[c] * factor, momentum);
+  }
+  store_channels(running, channels, values);
+}
+
 template <class A>
 void Table<A>::set(int index, Range channels, const A* values) const {
   using S = Simd<A>;

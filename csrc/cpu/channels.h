@@ -19,6 +19,9 @@ void for_each_block(Range channels, Visit visit) {
 void load_channels(const ChannelVector& from, Range channels, double* to, double if_absent = 0);
 // Does nothing if `to` is absent.
 void store_channels(const ChannelVector& to, Range channels, const double* from);
+// Moves one block of `running` towards `batch` times `factor`.
+void update_running(const ChannelVector& running, Range channels, const double* batch,
+                    double factor, double momentum);
 
 // Rows of coefficients. A planar table has an entry per channel. Any other has one per column, and
 // wraps round by a vector, so that a load may start at any column.

@@ -71,9 +71,9 @@ void LrnTiling::lay_out_tile() {
     axis.pitch = pitch;
     margin_ += std::max(axis.before, axis.after) * pitch;
     pitch *= padded(axis);
+    if (&axis != &last) continue;
     // Rows start on a cache line, unless they are joined or too short to be worth the gap.
-    if (&axis == &last)
-      pitch = joins_rows_ ? row : pitch > 2 * kLine ? round_up(pitch, kLine) : pitch;
+    pitch = joins_rows_ ? row : pitch > 2 * kLine ? round_up(pitch, kLine) : pitch;
   }
   margin_ = round_up(margin_, kLine) + kLine;  // Sums round out to whole vectors at both ends.
   buffer_size_ = round_up(pitch, kLine) + 2 * margin_ + kLine;

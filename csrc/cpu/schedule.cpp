@@ -58,8 +58,8 @@ void map_elements(Context& context, const Partition& p, const Phases& phases) {
     for (int64_t block = ceil_div(own.size(), kStreams * gap); block-- > 0;) {
       const int64_t first = own.begin + block * kStreams * gap;
       const int64_t size = std::min(kStreams * gap, own.end - first);
-      const int64_t count = size / gap,
-                    middle = first + size % gap;  // One more stream, till there.
+      // In a short block, the last stream ends early, at the place of `middle` in the first.
+      const int64_t count = size / gap, middle = first + size % gap;
       if (count) phases.map({{middle, first + gap}, count, gap}, std::nullopt);
       if (first < middle) phases.map({{first, middle}, count + 1, gap}, std::nullopt);
     }

@@ -46,7 +46,7 @@ void lrn(Context& context, const Lrn& call) {
   if (!lrn_in_registers(device, args) && !lrn_in_tiles(device, args)) lrn_in_sweeps(device, args);
 }
 
-constexpr Backend kBackend{batch_norm_forward, batch_norm_backward, lrn, lrn};
+constexpr Backend kBackend{batch_norm_forward, batch_norm_backward, merge, lrn};
 
 }  // namespace
 }  // namespace dnnl_norm::gpu

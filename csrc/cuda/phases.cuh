@@ -18,6 +18,8 @@ void gradient_sums(const Device& device, const BatchNormBackward& args, double* 
 // Takes `args.grad_means` unless frozen.
 void gradient_input(const Device& device, const BatchNormBackward& args);
 
+void merge(Context& context, const Merge& args);
+
 // LRN, from the fastest to the most general. None works in place. The first two return false,
 // having launched nothing, if the window is beyond them.
 bool lrn_in_registers(const Device& device, const Lrn& args);

@@ -59,15 +59,6 @@ c10::SymInt workspace_size(const Tensor& input) {
   return (input.sym_numel() + 7) / 8 + kWorkspacePadding;
 }
 
-// A 1-D tensor, or one row of a 2-D one.
-ChannelVector channel_vector(const Tensor& tensor, const char* name, int64_t row = 0) {
-  if (!tensor.defined()) return {};
-  check_storage(tensor, name);
-  auto* data = static_cast<char*>(const_cast<void*>(tensor.const_data_ptr()));
-  return {data + row * tensor.stride(0) * tensor.element_size(), tensor.stride(-1),
-          kernel_dtype(tensor)};
-}
-
 // The arguments that forward and backward share.
 struct Layer {
   const Tensor &weight, &bias, &residual;
@@ -143,8 +134,7 @@ struct Forward {
 
   void check_running(const Tensor& running, const char* name, const Tensor& x,
                      const Tensor& addend) const {
-    TORCH_CHECK_VALUE(running.numel() == 1 || running.stride(0) != 0, "expected ", name,
-                      " to have memory for each channel, but got an expanded tensor");
+    check_writable_vector(running, name);
     layer.check_apart_from(running, name);
     check_disjoint(running, name, x, "input");
     check_disjoint(running, name, addend, "residual");
@@ -179,13 +169,11 @@ struct Forward {
       check_running(mean, "running_mean", x, addend);
       check_running(variance, "running_var", x, addend);
       check_disjoint(mean, "running_mean", variance, "running_var");
-      for (const Tensor* running : {&mean, &variance}) {
-        running->unsafeGetTensorImpl()->bump_version();
-        running->mutable_data_ptr();  // Ends any copy-on-write sharing.
-      }
+      begin_writing(mean);
+      begin_writing(variance);
       args.momentum = *momentum;
     }
-    if (!output_is_new) output.unsafeGetTensorImpl()->bump_version();
+    if (!output_is_new) begin_writing(output);
     (momentum ? args.running_mean : args.mean) = channel_vector(mean, "running_mean");
     (momentum ? args.running_variance : args.variance) = channel_vector(variance, "running_var");
     args.output = mutable_data_or_null(output);
@@ -280,7 +268,7 @@ struct Backward {
       check_disjoint(grad_input, "grad_input", stats.select(0, 0), "stats");
       check_disjoint(grad_input, "grad_input", stats.select(0, 1), "stats");
       layer.check_apart_from(grad_input, "grad_input");
-      grad_input.unsafeGetTensorImpl()->bump_version();
+      begin_writing(grad_input);
     }
     args.grad_input = mutable_data_or_null(grad_input);
     args.grad_residual = mutable_data_or_null(grad_residual);

@@ -65,7 +65,7 @@ void run(const Tensor& result, const Tensor& grad_output, const Tensor& input,
   args.result = result.mutable_data_ptr();
   args.input = x.const_data_ptr();
   args.grad_output = data_or_null(dy);
-  (dy.defined() ? context.backend().lrn_backward : context.backend().lrn_forward)(context, args);
+  context.backend().lrn(context, args);
 }
 
 Tensor run_into_new(const Tensor& grad_output, const Tensor& input, const LrnWindow& window) {
@@ -83,7 +83,7 @@ void lrn_into(const Tensor& result, const OptionalTensor& grad_output, const Ten
   check_alike(result, "result", input);
   check_alike(or_undefined(grad_output), "grad_output", input);
   check_dense(result, "result");
-  result.unsafeGetTensorImpl()->bump_version();
+  begin_writing(result);
   run(result, or_undefined(grad_output), input, window);
 }
 

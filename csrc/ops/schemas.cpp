@@ -38,6 +38,10 @@ TORCH_LIBRARY(dnnl_norm, m) {
                 "float? momentum, " +
                     layer + ", bool for_backward) -> (Tensor, Tensor)");
   define_kernel("_batch_norm_stats", "(Tensor input) -> Tensor");
+  // For eager mode only. A row is a rank's count, means and variances. Returns stats and count.
+  define_kernel("_batch_norm_merge",
+                "(Tensor rows, Tensor(a!)? running_mean, Tensor(b!)? running_var, float momentum) "
+                "-> (Tensor, Tensor)");
 
   const std::string saved =
       "Tensor grad_output, Tensor? input, Tensor stats, Tensor? workspace, " + layer;

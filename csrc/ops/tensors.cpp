@@ -68,6 +68,19 @@ DType kernel_dtype(const Tensor& tensor) {
   }
 }
 
+ChannelVector channel_vector(const Tensor& tensor, const char* name, int64_t row) {
+  if (!tensor.defined()) return {};
+  check_storage(tensor, name);
+  auto* data = static_cast<char*>(const_cast<void*>(tensor.const_data_ptr()));
+  return {data + row * tensor.stride(0) * tensor.element_size(), tensor.stride(-1),
+          kernel_dtype(tensor)};
+}
+
+void begin_writing(const Tensor& tensor) {
+  tensor.unsafeGetTensorImpl()->bump_version();
+  tensor.mutable_data_ptr();
+}
+
 void check_floating(const Tensor& tensor, const char* name) {
   if (!tensor.defined()) return;
   const auto type = tensor.scalar_type();
@@ -112,6 +125,13 @@ void check_storage(const Tensor& tensor, const char* name) {
       tensor.has_storage() && tensor.storage().data() ? tensor.storage().nbytes() : 0;
   TORCH_CHECK(held >= needed, "expected the storage of ", name, " to hold ", needed,
               " bytes, but it holds ", held);
+}
+
+void check_writable_vector(const Tensor& vector, const char* name) {
+  if (!vector.defined()) return;
+  check_storage(vector, name);
+  TORCH_CHECK_VALUE(vector.numel() == 1 || vector.stride(0) != 0, "expected ", name,
+                    " to have memory for each channel, but got an expanded tensor");
 }
 
 bool overlap(const Tensor& a, const Tensor& b) {

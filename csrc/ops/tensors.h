@@ -6,7 +6,7 @@
 
 #include <optional>
 
-#include "common/dtype.h"
+#include "common/batch_norm.h"
 
 namespace dnnl_norm {
 
@@ -35,6 +35,10 @@ inline at::ScalarType compute_type(at::ScalarType type) {
 }
 
 DType kernel_dtype(const Tensor& tensor);
+// A 1-D tensor, or one row of a 2-D one.
+ChannelVector channel_vector(const Tensor& tensor, const char* name, int64_t row = 0);
+// Tells autograd of a change in place, and ends any copy-on-write sharing.
+void begin_writing(const Tensor& tensor);
 
 // Each check names the argument in its error, and passes an undefined tensor.
 void check_floating(const Tensor& tensor, const char* name);
@@ -45,6 +49,8 @@ void check_alike(const Tensor& tensor, const char* name, const Tensor& reference
 void check_dense(const Tensor& tensor, const char* name);
 // The storage really holds every element: it has not been shrunk or freed.
 void check_storage(const Tensor& tensor, const char* name);
+// Each element has memory of its own.
+void check_writable_vector(const Tensor& vector, const char* name);
 
 // The tensors must be dense or 1-D.
 bool overlap(const Tensor& a, const Tensor& b);

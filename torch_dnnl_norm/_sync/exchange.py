@@ -1,4 +1,4 @@
-"""The one collective, and the arithmetic that gives every rank the same bits from it."""
+"""The one collective of each pass."""
 
 import math
 from typing import Any, NamedTuple
@@ -34,32 +34,21 @@ def _gather(row: Tensor, peers: Peers) -> Tensor:
     return collectives.wait_tensor.default(rows)
 
 
-def _add_rows(rows: Tensor) -> Tensor:
-    # In rank order, in one kernel. The order of sum() depends on the instruction set.
+def add_rows(rows: Tensor) -> Tensor:
+    """In rank order, in one kernel. The order of sum() depends on the instruction set."""
     return rows.cumsum(0)[-1]
 
 
 def total(local: Tensor, peers: Peers) -> Tensor:
     """The sum over all ranks. On Gloo, all_reduce takes more round trips."""
-    return _add_rows(_gather(local, peers)).view(local.shape)
+    return add_rows(_gather(local, peers)).view(local.shape)
 
 
-def merge_moments(stats: Tensor, count: int, peers: Peers) -> tuple[Tensor, Tensor]:
-    """From this rank's float64 (mean, biased variance) and count, those of all ranks together."""
-    rows = _gather(torch.cat([stats.new_full((1,), count), stats.flatten()]), peers)
-    channels = stats.size(1)
-    counts, means, variances = rows.split([1, channels, channels], 1)
-    everyone = counts.sum()
-    shares = counts / everyone.clamp(min=1)
-    # Around one rank's mean, so that a large mean costs no accuracy. That rank must have data.
-    pivot = means.index_select(0, counts.argmax(0))[0]
-    deviations = means - pivot
-    offset = _add_rows(shares * deviations)
-    deviations = deviations - offset
-    variance = _add_rows(shares * variances + shares * deviations * deviations)
-    return torch.stack([pivot + offset, variance]), everyone
+def gather_moments(stats: Tensor, count: int, peers: Peers) -> Tensor:
+    """A row for each rank: its count, and its float64 means and biased variances."""
+    return _gather(torch.cat([stats.new_full((1,), count), stats.flatten()]), peers)
 
 
 def report_failure(channels: int, device: torch.device, peers: Peers) -> None:
-    """Takes this rank's turn in `merge_moments`, which then gives the others a count of NaN."""
+    """Takes this rank's turn in `gather_moments`, which then gives the others a count of NaN."""
     _gather(torch.full((1 + 2 * channels,), math.nan, dtype=torch.float64, device=device), peers)

@@ -23,8 +23,7 @@ def run_sync_layer(
     peers = peers_in(layer.process_group) if layer.training and not layer._frozen else None
     if peers is not None:
         return train_layer(layer, input, residual, activation, slope, peers)
-    if layer._needs_residual and residual is None:
-        raise ValueError("flags has FUSE_NORM_ADD_RELU, which needs a residual, but got None")
+    layer._check_has_residual(residual)
     return run_layer(layer, input, residual, activation, slope, layer.inplace, layer._frozen)
 
 
@@ -76,8 +75,7 @@ class SyncBatchNorm(FusedBatchNorm):
             return self._run(input, residual)
         if self.training and not self._frozen:
             raise RuntimeError("TorchScript cannot synchronize SyncBatchNorm: call eval()")
-        if self._needs_residual and residual is None:
-            raise ValueError("flags has FUSE_NORM_ADD_RELU, which needs a residual, but got None")
+        self._check_has_residual(residual)
         return self._scripted_forward(input, residual)
 
     def _run(self, input: Tensor, residual: Tensor | None) -> Tensor:

@@ -37,6 +37,30 @@ def local_stats(input: Tensor) -> Tensor:
     return torch.stack([mean, variance])
 
 
+def merge(rows: Tensor) -> tuple[Tensor, Tensor]:
+    """The stats and count of all ranks together, with the same bits as csrc/common/merge.h."""
+    channels = rows.size(1) // 2
+    counts, means, variances = rows.split([1, channels, channels], 1)
+    everyone = counts.sum()
+    shares = counts / everyone.clamp(min=1)
+    # Around the mean of a rank that has data, so that a large mean costs no accuracy.
+    pivot = means.index_select(0, counts.argmax(0))[0]
+    deviations = means - pivot
+    offset = exchange.add_rows(shares * deviations)
+    deviations = deviations - offset
+    variance = exchange.add_rows(shares * variances + shares * deviations * deviations)
+    return torch.stack([pivot + offset, variance]), everyone
+
+
+def update_running(
+    mean: Tensor, var: Tensor, stats: Tensor, count: Tensor, momentum: float | Tensor
+) -> None:
+    has_spread = count > 1
+    for running, batch in ((mean, stats[0]), (var, stats[1] * (count / (count - 1)))):
+        old = running.double()
+        running.copy_(torch.where(has_spread, (1 - momentum) * old + momentum * batch, old))
+
+
 def normalize(input: Tensor, stats: Tensor, eps: float) -> tuple[Tensor, Tensor]:
     """The normalized input, and the inverse standard deviation."""
     centered, invstd = _center(input, stats[0]), (stats[1] + eps).rsqrt()

@@ -1,4 +1,4 @@
-"""One synchronized training call of a layer: check, exchange, normalize, and only then update."""
+"""One synchronized training call of a layer: check, exchange, merge and normalize."""
 
 import contextlib
 from typing import Any
@@ -33,14 +33,16 @@ def train_layer(
             _warn_peers(layer, input, peers)
         raise
 
-    stats, count = exchange.merge_moments(local, input.numel() // input.size(1), peers)
+    rows = exchange.gather_moments(local, input.numel() // input.size(1), peers)
+    counter = layer.num_batches_tracked if layer.track_running_stats else None
+    stats, count = _merge_and_update(rows, *running, counter, layer.momentum)
     _check_count(count, input)
+    if counter is not None:
+        counter.add_(count >= 0)
     settings = Settings(float(layer.eps), activation, float(slope), peers, on_kernels)
     output = Normalize.apply(input, weight, bias, residual, stats, count.clamp(min=1), settings)
     if on_kernels and (block := _recompute.current()) is not None:
         block.offer(output, stats, input, residual, weight, bias, *settings[:3])
-    if layer.track_running_stats:
-        _update_running_stats(layer, stats, count)
     return output
 
 
@@ -55,8 +57,7 @@ def _check_call(
         raise RuntimeError("torch.jit.trace cannot record SyncBatchNorm's collectives: call eval()")
     if input.size(1) != layer.num_features:
         raise RuntimeError(f"expected {layer.num_features} channels, but got shape {input.shape}")
-    if residual is None and getattr(layer, "_needs_residual", False):
-        raise ValueError("flags has FUSE_NORM_ADD_RELU, which needs a residual, but got None")
+    layer._check_has_residual(residual)
     if residual is not None and residual.shape != input.shape:
         raise RuntimeError(
             f"expected residual to have the input's shape {list(input.shape)}, "
@@ -94,16 +95,15 @@ def _check_count(count: Tensor, input: Tensor) -> None:
         raise RuntimeError(_PEER_FAILED)
 
 
-def _update_running_stats(layer: Any, stats: Tensor, count: Tensor) -> None:
-    counter, momentum = layer.num_batches_tracked, layer.momentum
-    if counter is not None:
-        counter.add_(count >= 0)
-    if layer.running_mean is None:
-        return
-    if momentum is None:
-        momentum = 0.0 if counter is None else counter.double().reciprocal()
-    has_spread = count > 1
-    unbiased = stats[1] * (count / (count - 1))
-    for running, batch in ((layer.running_mean, stats[0]), (layer.running_var, unbiased)):
-        old = running.double()
-        running.copy_(torch.where(has_spread, (1 - momentum) * old + momentum * batch, old))
+def _merge_and_update(
+    rows: Tensor, mean: Any, var: Any, counter: Tensor | None, momentum: Any
+) -> tuple[Tensor, Tensor]:
+    """Leaves the running statistics alone if a rank has failed, or all hold under two values."""
+    if momentum is not None and not torch.compiler.is_compiling() and uses_kernels(rows, mean, var):
+        return ops._batch_norm_merge.default(rows, mean, var, momentum)
+    stats, count = reference.merge(rows)
+    if mean is not None:
+        if momentum is None:
+            momentum = 0.0 if counter is None else (counter + 1).double().reciprocal()
+        reference.update_running(mean, var, stats, count, momentum)
+    return stats, count

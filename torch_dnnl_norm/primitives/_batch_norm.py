@@ -12,13 +12,11 @@ import torch
 from torch import Tensor
 
 from .._checks import real
-from .._enums import Flags, PropKind, checked_flags
+from .._enums import RELU_FLAGS, Flags, PropKind, checked_flags
 from .._library import ops
 from . import _memory
 from ._base import BACKWARD_KINDS, FORWARD_KINDS, Primitive, checked_kind
 from ._memory import check_argument, check_full_size, check_output
-
-_RELU_FLAGS = Flags.FUSE_NORM_RELU | Flags.FUSE_NORM_ADD_RELU
 
 
 @dataclass(frozen=True)
@@ -95,7 +93,7 @@ class BatchNormForward(_BatchNorm):
             frozen = Flags.USE_GLOBAL_STATS in checked_flags(flags)
             self._describe(src, epsilon, flags, int8=frozen)
             queries["dst"] = _memory.describe_like("dst", dst, self._src)
-            self._choose_activation(list(post_ops), bool(flags & _RELU_FLAGS))
+            self._choose_activation(list(post_ops), bool(flags & RELU_FLAGS))
             if self._training or frozen:
                 queries["mean"] = queries["variance"] = self._vector
             self._keeps_bits = self._training and self._activation is not None
@@ -197,7 +195,7 @@ class BatchNormBackward(_BatchNorm):
             # A ReLU post-op in forward acts as the flag, whether or not backward repeats it.
             self._gated = hint._keeps_bits
             implied = Flags.FUSE_NORM_RELU if self._gated else Flags.NONE
-            unstated = hint.flags & Flags.FUSE_NORM_RELU and not flags & _RELU_FLAGS
+            unstated = hint.flags & Flags.FUSE_NORM_RELU and not flags & RELU_FLAGS
             if (
                 unstated
                 or flags | implied | Flags.USE_SHIFT != hint.flags | implied | Flags.USE_SHIFT
