@@ -117,6 +117,7 @@ def test_every_fusion(backend, activation, dtype, layout):
         (1, 2, 9001),
         (7, 16, 5, 7),
         (8, 2, 1031),
+        pytest.param((70, 83, 27), marks=pytest.mark.large),
         pytest.param((38, 80, 5, 7), marks=pytest.mark.large),
         pytest.param((131072, 4), marks=pytest.mark.large),
         pytest.param((1, 3, 225, 223), marks=pytest.mark.large),

@@ -66,7 +66,7 @@ void Table<A>::set(int index, Range channels, const A* values) const {
   }
   if (partition_->planar || channels.begin != 0) return;
   const int64_t width = partition_->shape.channels * repeat_;
-  for (int64_t column = width; column < partition_->period + kMaxLanes; ++column) {
+  for (int64_t column = width; column < partition_->period + 2 * kMaxLanes; ++column) {
     start[column] = start[column - width];
   }
 }

@@ -24,7 +24,7 @@ void update_running(const ChannelVector& running, Range channels, const double* 
                     double factor, double momentum);
 
 // Rows of coefficients. A planar table has an entry per channel. Any other has one per column, and
-// wraps round by a vector, so that a load may start at any column.
+// wraps round by two vectors, so that a load may start at any column.
 template <class A>
 class Table {
  public:
@@ -33,7 +33,7 @@ class Table {
       : partition_(&partition),
         repeat_(partition.planar ? 1 : partition.shape.inner),
         pitch_(round_up(partition.shape.channels * repeat_ * partition.fold, kMaxLanes) +
-               kMaxLanes),
+               2 * kMaxLanes),
         data_(context.allocate<A>(rows * pitch_)) {}
 
   const A* row(int index) const { return data_ + index * pitch_; }

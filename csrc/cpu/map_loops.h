@@ -70,7 +70,8 @@ DN_NOINLINE void map_planes(const Map map, const Partition& partition, const Tab
   // seems to be to the same place. Longer turns make that rare.
   constexpr int64_t kTurn = 512 / sizeof(typename Map::Element), kPair = 2 * S::kLanes;
   const int64_t inner = partition.shape.inner, channels = partition.shape.channels;
-  const auto [run, count, gap] = streams;
+  const Range run = streams.first;
+  const int64_t gap = streams.gap, span = streams.count * gap;
   int64_t i = run.begin, plane_end = (i / inner + 1) * inner;
   for (int64_t channel = i / inner % channels; i < run.end; plane_end += inner) {
     const int64_t end = std::min(run.end, plane_end), pairs_end = i + ((end - i) & -kPair);
@@ -79,19 +80,22 @@ DN_NOINLINE void map_planes(const Map map, const Partition& partition, const Tab
         [&](int row) DN_LAMBDA { return S::broadcast(table.row(row)[channel]); });
     for (int64_t turn_end; i < pairs_end; i = turn_end) {
       turn_end = std::min(pairs_end, i + kTurn);
-      for (int64_t shift = 0; shift < count * gap; shift += gap) {
+      int64_t shift = 0;
+      do {
         for (int64_t j = i; j < turn_end; j += kPair) {
           map_pair(map, j + shift, ahead(j) + shift, ahead.half_pace, k, k);
         }
-      }
+      } while ((shift += gap) < span);
     }
-    for (; i < end; i += S::kLanes) {
-      const int own = static_cast<int>(std::min<int64_t>(plane_end - i, S::kLanes));
-      const auto both = straddling<Map>(table, channel, next, own);
-      for (int64_t shift = 0; shift < count * gap; shift += gap) {
-        map_vector(map, i + shift, ahead(i) + shift, both);
-      }
-    }
+    const auto one_vector = [&](const auto& coefficients) DN_LAMBDA {
+      int64_t shift = 0;
+      do {
+        map_vector(map, i + shift, ahead(i) + shift, coefficients);
+      } while ((shift += gap) < span);
+      i += S::kLanes;
+    };
+    if (i + S::kLanes <= end) one_vector(k);
+    if (i < end) one_vector(straddling<Map>(table, channel, next, static_cast<int>(end - i)));
     channel = next;
   }
 }
@@ -101,21 +105,18 @@ DN_NOINLINE void map_columns(const Map map, int64_t period, const Table<A> table
                              const Streams streams, const int64_t ahead) {
   constexpr int kLanes = Map::S::kLanes;
   const auto [run, count, gap] = streams;
-  // A row's last vector may run into the next row, as the table does.
-  for (int64_t i = run.begin, row = i - i % period; i < run.end; row += period) {
-    const int64_t end = std::min(run.end, (row + period + kLanes - 1) & -kLanes);
-    for (; i + 2 * kLanes <= end; i += 2 * kLanes) {
-      const auto first = from_column<Map>(table, i - row);
-      const auto second = from_column<Map>(table, i - row + kLanes);
-      for (int64_t j = i; j < i + count * gap; j += gap) {
-        map_pair(map, j, j + ahead, /*half_pace=*/false, first, second);
-      }
+  // A row's last pair may run into the next row, as the table does.
+  int64_t i = run.begin, column = i % period;
+  for (; i + 2 * kLanes <= run.end; i += 2 * kLanes) {
+    const auto first = from_column<Map>(table, column);
+    const auto second = from_column<Map>(table, column + kLanes);
+    for (int64_t j = i; j < i + count * gap; j += gap) {
+      map_pair(map, j, j + ahead, /*half_pace=*/false, first, second);
     }
-    if (i < end) {
-      const auto k = from_column<Map>(table, i - row);
-      for (int64_t j = i; j < i + count * gap; j += gap) map_vector(map, j, j + ahead, k);
-      i += kLanes;
-    }
+    for (column += 2 * kLanes; column >= period;) column -= period;
+  }
+  for (int64_t j = i; i < run.end && j < i + count * gap; j += gap) {
+    map_vector(map, j, j + ahead, from_column<Map>(table, column));
   }
 }
 

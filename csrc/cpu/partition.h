@@ -87,7 +87,10 @@ struct Partition {
 
     alignment = kMaxLanes / std::gcd(shape.inner, kMaxLanes);
     if (alignment * shape.inner > kChunk || !divides_well(alignment)) alignment = 1;
-    by_channel = two_passes && divides_well(alignment);
+    // A run that starts or ends inside a vector shares workspace bytes with its neighbours, which
+    // only a long one can afford.
+    const bool aligned = period % kMaxLanes == 0 && alignment * shape.inner % kMaxLanes == 0;
+    by_channel = two_passes && divides_well(alignment) && (aligned || period >= kRun * tasks);
     if (by_channel) {
       group = round_up(ceil_div(kRun, shape.inner), alignment);
     } else {  // Wide tiles make long streams, but every task needs several tiles.

@@ -8,18 +8,23 @@ void run_channels(const Partition& p, const Phases& phases, Range own) {
   const int64_t inner = p.shape.inner;
   constexpr int64_t kLargestCachedGroup = 1 << 19;
   const bool half_pace = p.group * p.shape.per_channel() <= kLargestCachedGroup;
-  const int64_t streams = p.period % kMaxLanes == 0 ? kStreams : 1;
+  // Rows this far apart start at the same lane, so they can be streams of one loop.
+  const int64_t step = kMaxLanes / std::gcd(p.period, kMaxLanes), block_rows = kStreams * step;
   for (int64_t first = own.begin; first < own.end; first += p.group) {
     const Range channels{first, std::min(own.end, first + p.group)};
     for_each_block(channels, [&](Range block) { phases.prepare(block); });
     for (int64_t chunk = 0; chunk < p.chunks; ++chunk) phases.sum(channels, chunk, half_pace);
     for_each_block(channels, [&](Range block) { phases.finish(block); });
     // Backwards, to start on what the sums left in cache.
-    for (int64_t end = p.rows; end > 0; end -= streams) {
-      const int64_t count = std::min(end, streams), start = (end - count) * p.period;
-      const Range run{start + channels.begin * inner, start + channels.end * inner};
-      const auto ahead = Lookahead::halfway(run.begin, run.end + run.size() / 2);
-      phases.map({run, count, p.period}, half_pace ? std::optional(ahead) : std::nullopt);
+    for (int64_t end = p.rows; end > 0; end -= block_rows) {
+      const int64_t begin = std::max<int64_t>(0, end - block_rows);
+      for (int64_t row = std::min(end, begin + step); row-- > begin;) {
+        const int64_t start = row * p.period;
+        const Range run{start + channels.begin * inner, start + channels.end * inner};
+        const auto ahead = Lookahead::halfway(run.begin, run.end + run.size() / 2);
+        phases.map({run, ceil_div(end - row, step), step * p.period},
+                   half_pace ? std::optional(ahead) : std::nullopt);
+      }
     }
   }
 }
@@ -48,13 +53,13 @@ void finish_channels(Context& context, const Partition& p, const Phases& phases,
 // Backwards by blocks, to start on what the sums, or the layer before, left in cache.
 void map_elements(Context& context, const Partition& p, const Phases& phases) {
   constexpr int64_t kLongStream = 524288;
-  const int64_t unit = std::lcm(p.period, kMaxLanes);
+  const int64_t unit = std::lcm(p.period, 2 * kMaxLanes);  // Whole lines, even in half precision.
   run_tasks(context, p.tasks, [&](int task) {
     const Range own = p.task_elements(task);
     if (own.size() == 0) return;
-    // An odd number of units helps to keep the streams in different sets of the cache.
-    const int64_t gap =
-        unit * std::min(ceil_div(own.size(), kStreams * unit), kLongStream / unit | 1);
+    const int64_t units = ceil_div(std::min(own.size(), kStreams * kLongStream), kStreams * unit);
+    // An odd number, where that costs little, keeps the streams at different places in their pages.
+    const int64_t gap = unit * (units < 16 ? units : units | 1);
     for (int64_t block = ceil_div(own.size(), kStreams * gap); block-- > 0;) {
       const int64_t first = own.begin + block * kStreams * gap;
       const int64_t size = std::min(kStreams * gap, own.end - first);
