@@ -6,7 +6,7 @@
 
 namespace dnnl_norm {
 
-struct Moments {
+struct MergedChannel {
   double count, mean, variance;
 
   // Not for fewer than two values, or a count of NaN, which is how a rank reports a failure.
@@ -22,7 +22,7 @@ struct Merge {
   double momentum;
 
   // Writes one channel's part of `stats` and `count`, and returns it.
-  DN_INLINE Moments merge_channel(int64_t channel) const {
+  DN_INLINE MergedChannel merge_channel(int64_t channel) const {
     const int64_t width = 1 + 2 * channels, mean_at = 1 + channel, variance_at = mean_at + channels;
     const double *const end = rows + ranks * width, *largest = rows;
     double total = 0;

@@ -83,7 +83,7 @@ void lrn_into(const Tensor& result, const OptionalTensor& grad_output, const Ten
   check_alike(result, "result", input);
   check_alike(or_undefined(grad_output), "grad_output", input);
   check_dense(result, "result");
-  begin_writing(result);
+  result.unsafeGetTensorImpl()->bump_version();
   run(result, or_undefined(grad_output), input, window);
 }
 

@@ -35,7 +35,7 @@ def train_layer(
 
     rows = exchange.gather_moments(local, input.numel() // input.size(1), peers)
     counter = layer.num_batches_tracked if layer.track_running_stats else None
-    stats, count = _merge_and_update(rows, *running, counter, layer.momentum)
+    stats, count = _merge_and_update(rows, running, counter, layer.momentum)
     _check_count(count, input)
     if counter is not None:
         counter.add_(count >= 0)
@@ -96,9 +96,10 @@ def _check_count(count: Tensor, input: Tensor) -> None:
 
 
 def _merge_and_update(
-    rows: Tensor, mean: Any, var: Any, counter: Tensor | None, momentum: Any
+    rows: Tensor, running: Any, counter: Tensor | None, momentum: Any
 ) -> tuple[Tensor, Tensor]:
     """Leaves the running statistics alone if a rank has failed, or all hold under two values."""
+    mean, var = running
     if momentum is not None and not torch.compiler.is_compiling() and uses_kernels(rows, mean, var):
         return ops._batch_norm_merge.default(rows, mean, var, momentum)
     stats, count = reference.merge(rows)
