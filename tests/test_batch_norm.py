@@ -139,6 +139,13 @@ def test_outputs_larger_than_the_cache(backend, dtype, layout):
     check(backend, shape, dtype, layout, activation="relu", residual=True)
 
 
+@pytest.mark.large
+@each_layout
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_rows_whole_pages_apart(backend, dtype, layout):
+    check(backend, (23, 2048, 7, 7), dtype, layout, activation="relu")
+
+
 @pytest.mark.parametrize("seed", range(8))
 def test_random_shapes_and_strides(backend, seed):
     rng = random.Random(seed)

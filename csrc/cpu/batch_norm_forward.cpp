@@ -47,10 +47,11 @@ struct Apply {
   DN_INLINE void operator()(int64_t index, const typename S::Value* k, Count count) const {
     const auto z = preactivation<S, kResidual>(S::load(x + index, count) - k[kCenter], k, residual,
                                                index, count);
+    const auto result = activate<kAct, S>(z, slope);  // First, so that the gate is found once.
     if constexpr (is_gated(kAct)) {
       if (workspace) write_bits<S::kLanes>(workspace, index, S::to_bits(gate<kAct, S>(z)), count);
     }
-    S::store(y + index, activate<kAct, S>(z, slope), count, streaming);
+    S::store(y + index, result, count, streaming);
   }
 };
 

@@ -38,6 +38,9 @@ struct Lookahead {
   // While working from `start` on, at half pace from `target` on.
   static Lookahead halfway(int64_t start, int64_t target) { return {target - (start >> 1), true}; }
 
+  // The same, for a stream that lies `shift` further on.
+  Lookahead moved(int64_t shift) const { return {offset + half_pace * (shift >> 1), half_pace}; }
+
   DN_INLINE int64_t operator()(int64_t i) const { return (i >> int{half_pace}) + offset; }
 };
 

@@ -11,6 +11,24 @@
 
 namespace dnnl_norm::cpu {
 
+// How much of one stream's plane is visited before the next stream's.
+inline constexpr int64_t kTurnBytes = 512;
+
+// Whether streams gain from taking turns. Where they lie whole pages apart, a load waits for the
+// other streams' stores, which only seem to be to the same place. With short turns, that can make a
+// pass five times as slow.
+template <class T>
+bool can_interleave(const Partition& partition, const Streams& streams) {
+  constexpr int64_t kPage = 4096, kNear = 256, kBytes = sizeof(T);
+  if (partition.planar && partition.shape.inner * kBytes >= 2 * kTurnBytes) return true;
+  // Measured on AVX2: one stream of writes is faster, unless arithmetic is the limit.
+  if (!partition.planar && kVectorBytes < 64 && kBytes >= 4) return false;
+  for (int64_t n = 1; n < streams.count; ++n) {
+    if ((n * streams.gap * kBytes + kNear) % kPage < 2 * kNear) return false;
+  }
+  return true;
+}
+
 // The coefficients of a vector whose first `count` lanes are in `channel`, and the rest in `next`.
 template <class Map, class A>
 DN_INLINE auto straddling(const Table<A>& table, int64_t channel, int64_t next, int count) {
@@ -66,9 +84,7 @@ template <class Map, class A>
 DN_NOINLINE void map_planes(const Map map, const Partition& partition, const Table<A> table,
                             const Streams streams, const Lookahead ahead) {
   using S = typename Map::S;
-  // Streams are often whole pages apart, and then a load waits for another stream's store that only
-  // seems to be to the same place. Longer turns make that rare.
-  constexpr int64_t kTurn = 512 / sizeof(typename Map::Element), kPair = 2 * S::kLanes;
+  constexpr int64_t kTurn = kTurnBytes / sizeof(typename Map::Element), kPair = 2 * S::kLanes;
   const int64_t inner = partition.shape.inner, channels = partition.shape.channels;
   const Range run = streams.first;
   const int64_t gap = streams.gap, span = streams.count * gap;
@@ -126,10 +142,14 @@ void map_streams(const Map& map, const Partition& partition, const Table<A>& tab
   const auto [run, count, gap] = streams;
   const int64_t begin = std::min(run.end, round_up(run.begin, kMaxLanes));
   const Range body{begin, std::max(begin, run.end / kMaxLanes * kMaxLanes)};
-  if (partition.planar) {
-    map_planes(map, partition, table, {body, count, gap}, ahead);
-  } else {
-    map_columns(map, partition.period, table, {body, count, gap}, ahead.offset);
+  const int64_t together = can_interleave<typename Map::Element>(partition, streams) ? count : 1;
+  for (int64_t shift = 0; shift < count * gap; shift += together * gap) {
+    const Streams some{{body.begin + shift, body.end + shift}, together, gap};
+    if (partition.planar) {
+      map_planes(map, partition, table, some, ahead.moved(shift));
+    } else {
+      map_columns(map, partition.period, table, some, ahead.offset);
+    }
   }
   for (const Range edge : {Range{run.begin, body.begin}, Range{body.end, run.end}}) {
     for (int64_t n = 0; edge.size() && n < count; ++n) {

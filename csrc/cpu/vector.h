@@ -147,8 +147,11 @@ DN_INLINE Vector<Compute<T>, N> unpack(Packed<T, N> bits) {
 #if defined(__AVX2__)
   } else if constexpr (sizeof(T) == 2 && N == 8) {
     const auto raw = bit_cast<__m128i>(bits);
-    return kBrain ? bit_cast<Result>(_mm256_slli_epi32(_mm256_cvtepu16_epi32(raw), 16))
-                  : bit_cast<Result>(_mm256_cvtph_ps(raw));
+    if (!kBrain) return bit_cast<Result>(_mm256_cvtph_ps(raw));
+    // The broadcast is part of the load, which leaves one shuffle.
+    const auto sources = Vector<uint32_t, 8>{0, 1, 2, 3, 4, 5, 6, 7} * 0x02020000 + 0x01008080;
+    return bit_cast<Result>(
+        _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(raw), bit_cast<__m256i>(sources)));
   } else if constexpr (sizeof(T) == 2 && N == 4) {
     const auto raw = _mm_cvtsi64_si128(bit_cast<int64_t>(bits));
     return kBrain ? bit_cast<Result>(_mm_unpacklo_epi16(_mm_setzero_si128(), raw))
