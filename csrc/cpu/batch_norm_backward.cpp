@@ -47,6 +47,8 @@ struct GradientInput {
   using Element = T;
   using S = Simd<Compute<T>>;
   static constexpr int kRows = kOffset + 1;
+  static constexpr bool kPairs = kPlain && kPacksPairs<T>;
+  using Value = typename S::Value;
 
   GradientTerms<T, kAct, kPlain> terms;
   T *dx, *dresidual;
@@ -54,15 +56,22 @@ struct GradientInput {
 
   DN_INLINE void prefetch(int64_t index) const { terms.prefetch(index); }
 
+  DN_INLINE Value gradient(const Pair<S>& from, const Value* k) const {
+    const auto [g, centered] = from;
+    if (!kPlain && frozen) return g * k[kScale];
+    return S::fma(centered, k[kTilt], S::fma(g, k[kScale], k[kOffset]));
+  }
+
   template <class Count>
-  DN_INLINE void operator()(int64_t index, const typename S::Value* k, Count count) const {
-    const auto [g, centered] = terms(index, k, count);
-    if (!kPlain && dresidual) S::store(dresidual + index, g, count, streaming);
-    if (!kPlain && !dx) return;
-    const auto result = !kPlain && frozen
-                            ? g * k[kScale]
-                            : S::fma(centered, k[kTilt], S::fma(g, k[kScale], k[kOffset]));
-    S::store(dx + index, result, count, streaming);
+  DN_INLINE void operator()(int64_t index, const Value* k, Count count) const {
+    const Pair<S> from = terms(index, k, count);
+    if (!kPlain && dresidual) S::store(dresidual + index, from.first, count, streaming);
+    if (kPlain || dx) S::store(dx + index, gradient(from, k), count, streaming);
+  }
+
+  DN_INLINE void pair(int64_t index, const Value* k0, const Value* k1) const {
+    S::store_pair(dx + index, gradient(terms(index, k0, Full{}), k0),
+                  gradient(terms(index + S::kLanes, k1, Full{}), k1), streaming);
   }
 };
 

@@ -31,6 +31,8 @@ struct Apply {
   using Element = T;
   using S = Simd<Compute<T>>;
   static constexpr int kRows = kShift + 1;
+  static constexpr bool kPairs = kPacksPairs<T>;
+  using Value = typename S::Value;
 
   const T *x, *residual;
   T* y;
@@ -44,14 +46,29 @@ struct Apply {
   }
 
   template <class Count>
-  DN_INLINE void operator()(int64_t index, const typename S::Value* k, Count count) const {
-    const auto z = preactivation<S, kResidual>(S::load(x + index, count) - k[kCenter], k, residual,
-                                               index, count);
+  DN_INLINE Value argument(int64_t index, const Value* k, Count count) const {
+    return preactivation<S, kResidual>(S::load(x + index, count) - k[kCenter], k, residual, index,
+                                       count);
+  }
+
+  template <class Count>
+  DN_INLINE void operator()(int64_t index, const Value* k, Count count) const {
+    const auto z = argument(index, k, count);
     const auto result = activate<kAct, S>(z, slope);  // First, so that the gate is found once.
     if constexpr (is_gated(kAct)) {
       if (workspace) write_bits<S::kLanes>(workspace, index, S::to_bits(gate<kAct, S>(z)), count);
     }
     S::store(y + index, result, count, streaming);
+  }
+
+  DN_INLINE void pair(int64_t index, const Value* k0, const Value* k1) const {
+    const auto z0 = argument(index, k0, Full{}), z1 = argument(index + S::kLanes, k1, Full{});
+    const auto first = activate<kAct, S>(z0, slope), second = activate<kAct, S>(z1, slope);
+    if constexpr (is_gated(kAct)) {
+      const unsigned low = S::to_bits(gate<kAct, S>(z0)), high = S::to_bits(gate<kAct, S>(z1));
+      if (workspace) write_bits<2 * S::kLanes>(workspace, index, low | high << S::kLanes, Full{});
+    }
+    S::store_pair(y + index, first, second, streaming);
   }
 };
 

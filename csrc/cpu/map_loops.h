@@ -4,7 +4,8 @@
 // workspace bits fill whole bytes. Only the two ends of a run are partial.
 //
 // `Map` has Element, S, kRows and prefetch(index) as the Terms of sum_loops.h do, and an
-// operator()(index, coefficients, count) that writes a vector's results.
+// operator()(index, coefficients, count) that writes a vector's results. If its kPairs is set,
+// pair(index, first coefficients, second coefficients) writes those of two, aligned as a whole.
 #pragma once
 
 #include "cpu/sum_loops.h"
@@ -75,9 +76,14 @@ template <class Map, class K>
 DN_INLINE void map_pair(const Map& map, int64_t i, int64_t later, bool half_pace, const K& first,
                         const K& second) {
   constexpr int kLanes = Map::S::kLanes, kLine = 64 / sizeof(typename Map::Element);
-  map_vector(map, i, later, first);
-  if (kLanes == kLine && !half_pace) map.prefetch(later + kLanes);
-  map((i & -kLanes) + kLanes, second.row, Full{});
+  if constexpr (Map::kPairs) {
+    map.prefetch(later);
+    map.pair(i & -2 * kLanes, first.row, second.row);
+  } else {
+    map_vector(map, i, later, first);
+    if (kLanes == kLine && !half_pace) map.prefetch(later + kLanes);
+    map((i & -kLanes) + kLanes, second.row, Full{});
+  }
 }
 
 template <class Map, class A>
@@ -90,10 +96,19 @@ DN_NOINLINE void map_planes(const Map map, const Partition& partition, const Tab
   const int64_t gap = streams.gap, span = streams.count * gap;
   int64_t i = run.begin, plane_end = (i / inner + 1) * inner;
   for (int64_t channel = i / inner % channels; i < run.end; plane_end += inner) {
-    const int64_t end = std::min(run.end, plane_end), pairs_end = i + ((end - i) & -kPair);
+    const int64_t end = std::min(run.end, plane_end);
     const int64_t next = channel + 1 == channels ? 0 : channel + 1;
     const Coefficients<S, Map::kRows> k(
         [&](int row) DN_LAMBDA { return S::broadcast(table.row(row)[channel]); });
+    const auto one_vector = [&](const auto& coefficients) DN_LAMBDA {
+      int64_t shift = 0;
+      do {
+        map_vector(map, i + shift, ahead(i) + shift, coefficients);
+      } while ((shift += gap) < span);
+      i += S::kLanes;
+    };
+    if (Map::kPairs && i % kPair && i + S::kLanes <= end) one_vector(k);
+    const int64_t pairs_end = i + ((end - i) & -kPair);
     for (int64_t turn_end; i < pairs_end; i = turn_end) {
       turn_end = std::min(pairs_end, i + kTurn);
       int64_t shift = 0;
@@ -103,13 +118,6 @@ DN_NOINLINE void map_planes(const Map map, const Partition& partition, const Tab
         }
       } while ((shift += gap) < span);
     }
-    const auto one_vector = [&](const auto& coefficients) DN_LAMBDA {
-      int64_t shift = 0;
-      do {
-        map_vector(map, i + shift, ahead(i) + shift, coefficients);
-      } while ((shift += gap) < span);
-      i += S::kLanes;
-    };
     if (i + S::kLanes <= end) one_vector(k);
     if (i < end) one_vector(straddling<Map>(table, channel, next, static_cast<int>(end - i)));
     channel = next;

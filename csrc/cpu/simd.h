@@ -42,6 +42,19 @@ struct Simd {
     }
   }
 
+  // Where kPacksPairs<T>, `to` is aligned to the pair if it streams.
+  template <class T>
+  static DN_INLINE void store_pair(T* to, Value first, Value second, bool streaming) {
+#if defined(__AVX2__)
+    if constexpr (kPacksPairs<T>) {
+      const auto bits = pack_pair(first, second);
+      return streaming ? write_streaming(to, bits) : write(to, bits, Full{});
+    }
+#endif
+    store(to, first, Full{}, streaming);
+    store(to + kLanes, second, Full{}, streaming);
+  }
+
 #if defined(__AVX512F__)
   using Mask = std::conditional_t<kIsFloat, __mmask16, __mmask8>;
 

@@ -169,6 +169,12 @@ DN_INLINE Vector<Compute<T>, N> unpack(Packed<T, N> bits) {
 }
 
 // Rounds away the low half of each lane, to nearest with ties to even.
+template <class Words>
+DN_INLINE Words rounded_high_halves(Words words) {
+  return (words + 0x7fffu + (words >> 16 & 1u)) >> 16;
+}
+
+// The same, packed.
 template <int N>
 DN_INLINE Vector<uint16_t, N> round_to_high_halves(Vector<uint32_t, N> words) {
   using Result = Vector<uint16_t, N>;
@@ -180,7 +186,7 @@ DN_INLINE Vector<uint16_t, N> round_to_high_halves(Vector<uint32_t, N> words) {
   return bit_cast<Result>(
       _mm512_castsi512_si256(_mm512_permutexvar_epi16(bit_cast<__m512i>(sources), rounded)));
 #else
-  words = (words + 0x7fffu + (words >> 16 & 1u)) >> 16;
+  words = rounded_high_halves(words);
 #if defined(__AVX2__)
   const auto raw = bit_cast<__m256i>(words);
   return bit_cast<Result>(
@@ -218,6 +224,19 @@ DN_INLINE Packed<T, N> pack(Vector<Compute<T>, N> values) {
     return result;
   }
 }
+
+// Whether two vectors of T are better packed into one register, and stored as one.
+template <class T>
+inline constexpr bool kPacksPairs = kVectorBytes == 32 && std::is_same_v<T, BFloat16>;
+
+#if defined(__AVX2__)
+DN_INLINE __m256i pack_pair(Vector<float, 8> first, Vector<float, 8> second) {
+  const auto halves = [](Vector<float, 8> values) DN_LAMBDA {
+    return bit_cast<__m256i>(rounded_high_halves(bit_cast<Vector<uint32_t, 8>>(values)));
+  };
+  return _mm256_permute4x64_epi64(_mm256_packus_epi32(halves(first), halves(second)), 0b11011000);
+}
+#endif
 
 template <int N>
 DN_INLINE Vector<double, N> to_double(Vector<float, N> values) {
