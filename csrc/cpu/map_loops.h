@@ -22,8 +22,6 @@ template <class T>
 bool can_interleave(const Partition& partition, const Streams& streams) {
   constexpr int64_t kPage = 4096, kNear = 256, kBytes = sizeof(T);
   if (partition.planar && partition.shape.inner * kBytes >= 2 * kTurnBytes) return true;
-  // Measured on AVX2: one stream of writes is faster, unless arithmetic is the limit.
-  if (!partition.planar && kVectorBytes < 64 && kBytes >= 4) return false;
   for (int64_t n = 1; n < streams.count; ++n) {
     if ((n * streams.gap * kBytes + kNear) % kPage < 2 * kNear) return false;
   }
