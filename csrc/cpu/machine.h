@@ -6,6 +6,10 @@
 #include "common/backend.h"
 #include "cpu/vector.h"
 
+#if defined(__x86_64__)
+#include <cpuid.h>
+#endif
+
 namespace dnnl_norm::cpu {
 
 struct Range {
@@ -77,6 +81,21 @@ void run_tasks(Context& context, int count, const Body& body) {
 inline bool should_stream(const void* output, int64_t bytes, int threads) {
   const int64_t cached = std::clamp(2 * threads, 4, 32) * (int64_t{1} << 20);
   return bytes >= cached && reinterpret_cast<uintptr_t>(output) % 64 == 0;
+}
+
+// Streaming stores through several streams help Zen 3 and 4, but cost Zen 5 up to a quarter.
+inline bool prefers_one_store_stream() {
+#if defined(__x86_64__)
+  static const bool is_zen5 = [] {
+    constexpr unsigned kZen5Family = 0x1a;
+    unsigned version = 0, unused;
+    __get_cpuid(1, &version, &unused, &unused, &unused);
+    return __builtin_cpu_is("amd") && (version >> 8 & 0xf) + (version >> 20 & 0xff) == kZen5Family;
+  }();
+  return is_zen5;
+#else
+  return false;
+#endif
 }
 
 }  // namespace dnnl_norm::cpu

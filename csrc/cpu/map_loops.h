@@ -6,6 +6,7 @@
 // `Map` has Element, S, kRows and prefetch(index) as the Terms of sum_loops.h do, and an
 // operator()(index, coefficients, count) that writes a vector's results. If its kPairs is set,
 // pair(index, first coefficients, second coefficients) writes those of two, aligned as a whole.
+// Its `streaming` says whether the stores bypass the cache.
 #pragma once
 
 #include "cpu/sum_loops.h"
@@ -19,8 +20,9 @@ inline constexpr int64_t kTurnBytes = 512;
 // other streams' stores, which only seem to be to the same place. With short turns, that can make a
 // pass five times as slow.
 template <class T>
-bool can_interleave(const Partition& partition, const Streams& streams) {
+bool can_interleave(const Partition& partition, const Streams& streams, bool streaming) {
   constexpr int64_t kPage = 4096, kNear = 256, kBytes = sizeof(T);
+  if (streaming && prefers_one_store_stream()) return false;
   if (partition.planar && partition.shape.inner * kBytes >= 2 * kTurnBytes) return true;
   for (int64_t n = 1; n < streams.count; ++n) {
     if ((n * streams.gap * kBytes + kNear) % kPage < 2 * kNear) return false;
@@ -148,7 +150,8 @@ void map_streams(const Map& map, const Partition& partition, const Table<A>& tab
   const auto [run, count, gap] = streams;
   const int64_t begin = std::min(run.end, round_up(run.begin, kMaxLanes));
   const Range body{begin, std::max(begin, run.end / kMaxLanes * kMaxLanes)};
-  const int64_t together = can_interleave<typename Map::Element>(partition, streams) ? count : 1;
+  const int64_t together =
+      can_interleave<typename Map::Element>(partition, streams, map.streaming) ? count : 1;
   for (int64_t shift = 0; shift < count * gap; shift += together * gap) {
     const Streams some{{body.begin + shift, body.end + shift}, together, gap};
     if (partition.planar) {

@@ -123,11 +123,12 @@ DN_INLINE void finish_streaming() {
 #endif
 }
 
-// `index` may lie outside the array.
+// Into the first level of cache, since Zen 5 reads a tenth slower by way of the second. `index` may
+// lie outside the array.
 template <class T>
 DN_INLINE void prefetch(const T* array, int64_t index) {
   const uintptr_t address = reinterpret_cast<uintptr_t>(array) + index * sizeof(T);
-  __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2);
+  __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 3);
 }
 
 template <class T, int N>
