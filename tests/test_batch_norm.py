@@ -131,6 +131,16 @@ def test_shapes(backend, shape, layout):
     check(backend, shape, torch.bfloat16, layout, activation="silu", residual=True)
 
 
+@each_layout
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("activation", ["relu", "leaky_relu"])
+def test_rows_that_end_anywhere_in_a_vector(backend, activation, dtype, layout):
+    """Rows then also start at every bit of a workspace byte."""
+    for length in (64, 65, 71, 72, 73, 79):
+        shape = (5, 3, length) if layout is LAYOUTS["planar"] else (3, length, 7)
+        check(backend, shape, dtype, layout, activation=activation, residual=length % 2)
+
+
 @pytest.mark.large
 @each_layout
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
@@ -302,8 +312,9 @@ def test_dense_strides_are_kept(backend, order):
 @pytest.mark.parametrize(
     "shape", [(9, 70, 23, 23), (2, 3, 211, 199), (700, 333), (40, 300, 2, 3), (38, 80, 7, 7)]
 )
-def test_same_bits_for_any_thread_count(backend, threads, shape, layout):
-    x = layout(torch.randn(shape, device=backend) + 3).requires_grad_()
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_same_bits_for_any_thread_count(backend, threads, dtype, shape, layout):
+    x = layout(torch.randn(shape, dtype=dtype, device=backend) + 3).requires_grad_()
     weight = torch.randn(shape[1], device=backend, requires_grad=True)
     grad = torch.randn_like(x)
 

@@ -23,6 +23,8 @@ struct GradientTerms {
   DN_INLINE void prefetch(int64_t index) const {
     cpu::prefetch(dy, index);
     if (kPlain || x) cpu::prefetch(x, index);
+    // This saves Zen 3 a fifteenth of the time. With AVX-512, it has shown no gain.
+    if (is_gated(kAct) && kVectorBytes == 32) cpu::prefetch(workspace, index >> 3);
     if (is_smooth(kAct) && !kPlain && residual) cpu::prefetch(residual, index);
   }
 
@@ -30,8 +32,10 @@ struct GradientTerms {
   DN_INLINE Pair<S> operator()(int64_t index, const typename S::Value* k, Count count) const {
     auto g = S::load(dy + index, count);
     const auto centered = kPlain || x ? S::load(x + index, count) - k[kCenter] : S::broadcast(0);
-    if constexpr (is_gated(kAct)) {
-      g = gated_gradient<kAct, S>(g, S::from_bits(read_bits(workspace, index)), slope);
+    if constexpr (kAct == Activation::kRelu) {
+      g = load_where<S>(read_bits(workspace, index), dy + index, count);
+    } else if constexpr (is_gated(kAct)) {
+      g = gated_gradient<kAct, S>(g, lanes_of<S>(read_bits(workspace, index), count), slope);
     } else if constexpr (is_smooth(kAct)) {
       const auto z = !kPlain && residual
                          ? preactivation<S, true>(centered, k, residual, index, count)
@@ -47,7 +51,6 @@ struct GradientInput {
   using Element = T;
   using S = Simd<Compute<T>>;
   static constexpr int kRows = kOffset + 1;
-  static constexpr bool kPairs = kPlain && kPacksPairs<T>;
   using Value = typename S::Value;
 
   GradientTerms<T, kAct, kPlain> terms;
@@ -69,9 +72,10 @@ struct GradientInput {
     if (kPlain || dx) S::store(dx + index, gradient(from, k), count, streaming);
   }
 
-  DN_INLINE void pair(int64_t index, const Value* k0, const Value* k1) const {
-    S::store_pair(dx + index, gradient(terms(index, k0, Full{}), k0),
-                  gradient(terms(index + S::kLanes, k1, Full{}), k1), streaming);
+  DN_INLINE void twin(int64_t index, const Value* k0, const Value* k1) const {
+    const Pair<S> a = terms(index, k0, Half<T, 0>{}), b = terms(index, k1, Half<T, 1>{});
+    if (!kPlain && dresidual) store_twin(dresidual + index, a.first, b.first, streaming);
+    if (kPlain || dx) store_twin(dx + index, gradient(a, k0), gradient(b, k1), streaming);
   }
 };
 
@@ -94,6 +98,8 @@ class Backward final : public Phases {
     run_phases(context, partition_, *this, args.needs_sums(),
                args.grad_input || args.grad_residual);
   }
+
+  int64_t element_bytes() const override { return sizeof(T); }
 
   void prepare(Range channels) const override {
     Block<double> mean, variance;

@@ -31,7 +31,6 @@ struct Apply {
   using Element = T;
   using S = Simd<Compute<T>>;
   static constexpr int kRows = kShift + 1;
-  static constexpr bool kPairs = kPacksPairs<T>;
   using Value = typename S::Value;
 
   const T *x, *residual;
@@ -61,14 +60,14 @@ struct Apply {
     S::store(y + index, result, count, streaming);
   }
 
-  DN_INLINE void pair(int64_t index, const Value* k0, const Value* k1) const {
-    const auto z0 = argument(index, k0, Full{}), z1 = argument(index + S::kLanes, k1, Full{});
+  DN_INLINE void twin(int64_t index, const Value* k0, const Value* k1) const {
+    const auto z0 = argument(index, k0, Half<T, 0>{}), z1 = argument(index, k1, Half<T, 1>{});
     const auto first = activate<kAct, S>(z0, slope), second = activate<kAct, S>(z1, slope);
     if constexpr (is_gated(kAct)) {
-      const unsigned low = S::to_bits(gate<kAct, S>(z0)), high = S::to_bits(gate<kAct, S>(z1));
-      if (workspace) write_bits<2 * S::kLanes>(workspace, index, low | high << S::kLanes, Full{});
+      const unsigned bits = twin_bits<T>(gate<kAct, S>(z0), gate<kAct, S>(z1));
+      if (workspace) write_bits<2 * S::kLanes>(workspace, index, bits, Full{});
     }
-    S::store_pair(y + index, first, second, streaming);
+    store_twin(y + index, first, second, streaming);
   }
 };
 
@@ -95,6 +94,8 @@ class Forward final : public Phases {
     }
     run_phases(context, partition_, *this, computes_stats, args.output);
   }
+
+  int64_t element_bytes() const override { return sizeof(T); }
 
   // A channel's pivot is the median of three of its elements, so that it is seldom an outlier.
   void prepare(Range channels) const override {

@@ -22,6 +22,8 @@ struct Range {
 // channels also share their coefficients and their loops' overhead.
 inline constexpr int kStreams = 4;
 
+inline constexpr int64_t kPageBytes = 4096;
+
 // `first`, and its copies every `gap` elements: `count` in all.
 struct Streams {
   Range first;
@@ -36,7 +38,10 @@ struct Lookahead {
   // For data that is read in order, straight from memory.
   template <class T>
   static Lookahead near(int64_t streams) {
-    return {std::max<int64_t>(3072, 6144 / streams) / static_cast<int64_t>(sizeof(T))};
+    // Zen 3, with AVX2, is up to 5% quicker at the shorter distance. The longer suits Zen 5.
+    const int64_t bytes =
+        kVectorBytes == 32 ? 2048 / streams : std::max<int64_t>(3072, 6144 / streams);
+    return {bytes / static_cast<int64_t>(sizeof(T))};
   }
 
   // While working from `start` on, at half pace from `target` on.

@@ -4,8 +4,8 @@
 // workspace bits fill whole bytes. Only the two ends of a run are partial.
 //
 // `Map` has Element, S, kRows and prefetch(index) as the Terms of sum_loops.h do, and an
-// operator()(index, coefficients, count) that writes a vector's results. If its kPairs is set,
-// pair(index, first coefficients, second coefficients) writes those of two, aligned as a whole.
+// operator()(index, coefficients, count) that writes a vector's results. If S has twins,
+// twin(index, first half's coefficients, second half's) writes those of an aligned one.
 // Its `streaming` says whether the stores bypass the cache.
 #pragma once
 
@@ -21,11 +21,11 @@ inline constexpr int64_t kTurnBytes = 512;
 // pass five times as slow.
 template <class T>
 bool can_interleave(const Partition& partition, const Streams& streams, bool streaming) {
-  constexpr int64_t kPage = 4096, kNear = 256, kBytes = sizeof(T);
+  constexpr int64_t kNear = 256, kBytes = sizeof(T);
   if (streaming && prefers_one_store_stream()) return false;
   if (partition.planar && partition.shape.inner * kBytes >= 2 * kTurnBytes) return true;
   for (int64_t n = 1; n < streams.count; ++n) {
-    if ((n * streams.gap * kBytes + kNear) % kPage < 2 * kNear) return false;
+    if ((n * streams.gap * kBytes + kNear) % kPageBytes < 2 * kNear) return false;
   }
   return true;
 }
@@ -41,11 +41,21 @@ DN_INLINE auto straddling(const Table<A>& table, int64_t channel, int64_t next, 
   });
 }
 
-template <class Map, class A>
-DN_INLINE auto from_column(const Table<A>& table, int64_t column) {
+template <class Map, class A, class Part = Full>
+DN_INLINE auto from_column(const Table<A>& table, int64_t column, Part part = {}) {
   using S = typename Map::S;
-  return Coefficients<S, Map::kRows>([&](int row)
-                                         DN_LAMBDA { return S::load(table.row(row) + column); });
+  return Coefficients<S, Map::kRows>(
+      [&](int row) DN_LAMBDA { return S::load(table.row(row) + column, part); });
+}
+
+// The coefficients of one of the two vectors that map_pair() visits from `column` on.
+template <class Map, int kIndex, class A>
+DN_INLINE auto of_pair(const Table<A>& table, int64_t column) {
+  if constexpr (kHasTwins<typename Map::S>) {
+    return from_column<Map>(table, column, Half<typename Map::Element, kIndex>{});
+  } else {
+    return from_column<Map>(table, column + kIndex * Map::S::kLanes);
+  }
 }
 
 // Fewer than kMaxLanes elements, at any position.
@@ -76,9 +86,9 @@ template <class Map, class K>
 DN_INLINE void map_pair(const Map& map, int64_t i, int64_t later, bool half_pace, const K& first,
                         const K& second) {
   constexpr int kLanes = Map::S::kLanes, kLine = 64 / sizeof(typename Map::Element);
-  if constexpr (Map::kPairs) {
+  if constexpr (kHasTwins<typename Map::S>) {
     map.prefetch(later);
-    map.pair(i & -2 * kLanes, first.row, second.row);
+    map.twin(i & -2 * kLanes, first.row, second.row);
   } else {
     map_vector(map, i, later, first);
     if (kLanes == kLine && !half_pace) map.prefetch(later + kLanes);
@@ -107,7 +117,7 @@ DN_NOINLINE void map_planes(const Map map, const Partition& partition, const Tab
       } while ((shift += gap) < span);
       i += S::kLanes;
     };
-    if (Map::kPairs && i % kPair && i + S::kLanes <= end) one_vector(k);
+    if (kHasTwins<S> && i % kPair && i + S::kLanes <= end) one_vector(k);
     const int64_t pairs_end = i + ((end - i) & -kPair);
     for (int64_t turn_end; i < pairs_end; i = turn_end) {
       turn_end = std::min(pairs_end, i + kTurn);
@@ -132,8 +142,7 @@ DN_NOINLINE void map_columns(const Map map, int64_t period, const Table<A> table
   // A row's last pair may run into the next row, as the table does.
   int64_t i = run.begin, column = i % period;
   for (; i + 2 * kLanes <= run.end; i += 2 * kLanes) {
-    const auto first = from_column<Map>(table, column);
-    const auto second = from_column<Map>(table, column + kLanes);
+    const auto first = of_pair<Map, 0>(table, column), second = of_pair<Map, 1>(table, column);
     for (int64_t j = i; j < i + count * gap; j += gap) {
       map_pair(map, j, j + ahead, /*half_pace=*/false, first, second);
     }

@@ -50,6 +50,21 @@ void finish_channels(Context& context, const Partition& p, const Phases& phases,
   });
 }
 
+// The first multiple of `unit` from `least` on that spreads streams evenly over the places in a
+// page, if there is one that costs little. can_interleave() says why that matters.
+int64_t stream_gap(int64_t least, int64_t unit, int64_t element_bytes) {
+  constexpr int64_t kSpacing = kPageBytes / kStreams;
+  const auto unevenness = [&](int64_t gap) {
+    return std::abs(gap * element_bytes % (2 * kSpacing) - kSpacing);
+  };
+  int64_t best = round_up(least, unit);
+  const int64_t most = best + std::min(least / 8, 32 * unit);
+  for (int64_t gap = best + unit; gap <= most; gap += unit) {
+    if (unevenness(gap) < unevenness(best)) best = gap;
+  }
+  return best;
+}
+
 // Backwards by blocks, to start on what the sums, or the layer before, left in cache.
 void map_elements(Context& context, const Partition& p, const Phases& phases) {
   constexpr int64_t kLongStream = 524288;
@@ -57,9 +72,8 @@ void map_elements(Context& context, const Partition& p, const Phases& phases) {
   run_tasks(context, p.tasks, [&](int task) {
     const Range own = p.task_elements(task);
     if (own.size() == 0) return;
-    const int64_t units = ceil_div(std::min(own.size(), kStreams * kLongStream), kStreams * unit);
-    // An odd number, where that costs little, keeps the streams at different places in their pages.
-    const int64_t gap = unit * (units < 16 ? units : units | 1);
+    const int64_t least = std::min(ceil_div(own.size(), kStreams), kLongStream);
+    const int64_t gap = stream_gap(least, unit, phases.element_bytes());
     for (int64_t block = ceil_div(own.size(), kStreams * gap); block-- > 0;) {
       const int64_t first = own.begin + block * kStreams * gap;
       const int64_t size = std::min(kStreams * gap, own.end - first);

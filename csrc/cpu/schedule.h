@@ -9,6 +9,7 @@ namespace dnnl_norm::cpu {
 
 class Phases {
  public:
+  virtual int64_t element_bytes() const = 0;
   // Sets the coefficients that sum() reads, for one block of channels.
   virtual void prepare(Range channels) const = 0;
   // Reduces one tile. sum_planes() describes `half_pace`.

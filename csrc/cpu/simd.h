@@ -31,6 +31,20 @@ struct Simd {
     }
   }
 
+#if defined(__AVX2__)
+  // `from` holds the twin's elements, or floats that go with them.
+  template <class From, class T, int kIndex>
+  static DN_INLINE Value load(const From* from, Half<T, kIndex>) {
+    if constexpr (!kIsWoven<T>) {
+      return load(from + kIndex * kLanes);
+    } else if constexpr (std::is_same_v<From, T>) {
+      return unpack_woven<kIndex>(read<Packed<T, 16>>(from, Full{}));
+    } else {
+      return _mm256_loadu2_m128(from + 4 * kIndex + 8, from + 4 * kIndex);
+    }
+  }
+#endif
+
   // Only whole vectors stream.
   template <class T, class Count = Full>
   static DN_INLINE void store(T* to, Value values, Count count = {}, bool streaming = false) {
@@ -40,19 +54,6 @@ struct Simd {
     } else {
       write(to, bits, count);
     }
-  }
-
-  // Where kPacksPairs<T>, `to` is aligned to the pair if it streams.
-  template <class T>
-  static DN_INLINE void store_pair(T* to, Value first, Value second, bool streaming) {
-#if defined(__AVX2__)
-    if constexpr (kPacksPairs<T>) {
-      const auto bits = pack_pair(first, second);
-      return streaming ? write_streaming(to, bits) : write(to, bits, Full{});
-    }
-#endif
-    store(to, first, Full{}, streaming);
-    store(to + kLanes, second, Full{}, streaming);
   }
 
 #if defined(__AVX512F__)

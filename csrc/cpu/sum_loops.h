@@ -6,7 +6,7 @@
 #pragma once
 
 #include "cpu/channels.h"
-#include "cpu/simd.h"
+#include "cpu/twin.h"
 
 namespace dnnl_norm::cpu {
 
@@ -46,11 +46,11 @@ DN_NOINLINE void sum_planes(const Terms terms, const Partition& partition, const
                             bool half_pace) {
   using S = typename Terms::S;
   using T = typename Terms::Element;
-  constexpr int kLanes = S::kLanes, kLine = 64 / sizeof(T);
+  constexpr int kStep = S::kLanes << kHasTwins<S>, kLine = 64 / sizeof(T);
   const Range rows = partition.chunk_row_range(chunk), piece = partition.chunk_piece(chunk);
   const int64_t inner = partition.shape.inner, period = partition.period;
-  const int64_t whole = piece.size() & -kLanes, prefetch_mask = (kLine << half_pace) - 1;
-  const auto tail_lanes = S::from_bits(~0u << (kLanes - piece.size() % kLanes));
+  const int64_t whole = piece.size() & -kStep, prefetch_mask = (kLine << half_pace) - 1;
+  const unsigned tail_bits = ~0u << (kStep - piece.size() % kStep);
   struct {
     typename S::Value first, second;
   } totals[kChannelBlock];
@@ -58,7 +58,7 @@ DN_NOINLINE void sum_planes(const Terms terms, const Partition& partition, const
   for (int64_t row = rows.begin, count; row < rows.end; row += count) {
     // The streams are neighbouring rows while those last, and then parts of one row.
     count = rows.end - row >= kStreams ? kStreams : 1;
-    const int64_t length = count > 1 ? whole : whole / kStreams & -kLanes;
+    const int64_t length = count > 1 ? whole : whole / kStreams & -kStep;
     const int64_t gap = count > 1 ? period : length, start = row * period;
     const int64_t gap_ahead = count > 1 ? gap : gap >> half_pace;
     Lookahead ahead = Lookahead::near<T>(count);
@@ -71,25 +71,30 @@ DN_NOINLINE void sum_planes(const Terms terms, const Partition& partition, const
       const Coefficients<S, Terms::kRows> k(
           [&](int index) DN_LAMBDA { return S::broadcast(table.row(index)[channel]); });
       const int64_t first = start + channel * inner + piece.begin;
+      const auto add = [&](Pair<S>& sum, int64_t index) DN_LAMBDA {
+        for_each_part<S, T>([&](auto part) DN_LAMBDA { sum.add(terms(index, k.row, part)); });
+      };
       Pair<S> streams[kStreams];
-      for (int64_t j = 0; j < length; j += kLanes) {
+      for (int64_t j = 0; j < length; j += kStep) {
         if (!(j & prefetch_mask)) {
 #pragma GCC unroll 4
           for (int n = 0; n < kStreams; ++n) terms.prefetch(ahead(first + j) + n * gap_ahead);
         }
 #pragma GCC unroll 4
-        for (int n = 0; n < kStreams; ++n)
-          streams[n].add(terms(first + j + n * gap, k.row, Full{}));
+        for (int n = 0; n < kStreams; ++n) add(streams[n], first + j + n * gap);
       }
       Pair<S> sum = (streams[0] + streams[1]) + (streams[2] + streams[3]);
-      for (int64_t j = kStreams * length; j < whole; j += kLanes) {
+      for (int64_t j = kStreams * length; j < whole; j += kStep) {
         terms.prefetch(ahead(first + j));
-        sum.add(terms(first + j, k.row, Full{}));
+        add(sum, first + j);
       }
-      // A plane holds at least a vector, so the last one can overlap what came before.
+      // A plane holds at least one step, so the last one can overlap what came before.
       for (int64_t n = 0; whole < piece.size() && n < count; ++n) {
         terms.prefetch(ahead(first + whole) + n * period);
-        sum.add(terms(first + n * period + piece.size() - kLanes, k.row, Full{}).only(tail_lanes));
+        const int64_t last = first + n * period + piece.size() - kStep;
+        for_each_part<S, T>([&](auto part) DN_LAMBDA {
+          sum.add(terms(last, k.row, part).only(lanes_of<S>(tail_bits, part)));
+        });
       }
       auto& total = totals[channel - channels.begin];
       if (row > rows.begin) sum = sum + Pair<S>{total.first, total.second};
@@ -113,6 +118,22 @@ class ColumnSums {
     for (int sum = 0; sum < 2; ++sum) {
       std::fill_n(recent[sum], width_, A(0));
       std::fill_n(total[sum], width_, 0.0);
+    }
+  }
+
+  template <class Count>
+  DN_INLINE void keep(int64_t place, const Pair<Simd<A>>& pair, Count count) {
+    Simd<A>::store(recent[0] + place, pair.first, count);
+    Simd<A>::store(recent[1] + place, pair.second, count);
+  }
+
+  // Puts the sums of whole woven twins back in the order of their columns.
+  void unweave(int64_t columns) {
+    for (int sum = 0; sum < 2; ++sum) {
+      for (int64_t j = 0; j + kTwinLanes <= columns; j += kTwinLanes) {
+        unweave_twin(recent[sum] + j);
+        unweave_twin(total[sum] + j);
+      }
     }
   }
 
@@ -146,28 +167,41 @@ template <int kCount, class Terms, class A>
 DN_NOINLINE void sum_rows(const Terms terms, const Table<A> table, ColumnSums<A>& sums,
                           const RowWalk walk, const Range columns) {
   using S = typename Terms::S;
-  constexpr int kLine = 64 / sizeof(typename Terms::Element);
-  const auto add = [&](int64_t start, int64_t j, auto count) DN_LAMBDA {
+  using T = typename Terms::Element;
+  // Only the streams go by twins. They come first, and ColumnSums::unweave() follows them.
+  constexpr bool kTwins = kCount > 1 && kHasTwins<S>;
+  constexpr int kLine = 64 / sizeof(T), kStep = S::kLanes << kTwins;
+  // The new sums for a part of the columns from `j` on. The old ones are kept at `place`.
+  const auto added = [&](int64_t start, int64_t j, int64_t place, auto part) DN_LAMBDA {
     const Coefficients<S, Terms::kRows> k(
-        [&](int row) DN_LAMBDA { return S::load(table.row(row) + columns.begin + j, count); });
-    Pair<S> pair{S::load(sums.recent[0] + j), S::load(sums.recent[1] + j)};
+        [&](int row) DN_LAMBDA { return S::load(table.row(row) + columns.begin + j, part); });
+    Pair<S> pair{S::load(sums.recent[0] + place), S::load(sums.recent[1] + place)};
 #pragma GCC unroll 4
-    for (int n = 0; n < kCount; ++n) pair.add(terms(start + n * walk.gap + j, k.row, count));
-    S::store(sums.recent[0] + j, pair.first, count);
-    S::store(sums.recent[1] + j, pair.second, count);
+    for (int n = 0; n < kCount; ++n) pair.add(terms(start + n * walk.gap + j, k.row, part));
+    return pair;
   };
-  const int64_t whole = columns.size() & -S::kLanes;
+  const auto add_vector = [&](int64_t start, int64_t j, auto count)
+                              DN_LAMBDA { sums.keep(j, added(start, j, j, count), count); };
+  const int64_t steps_end = columns.size() & -kStep, whole = columns.size() & -S::kLanes;
   for (int64_t start = walk.starts.begin; start < walk.starts.end; start += walk.period) {
     int64_t later = start + walk.ahead;
     if (later >= walk.streams_end) later += (kCount - 1) * walk.gap;
-    for (int64_t j = 0; j < whole; j += S::kLanes) {
+    for (int64_t j = 0; j < steps_end; j += kStep) {
       if (j % kLine == 0) {
 #pragma GCC unroll 4
         for (int n = 0; n < kCount; ++n) terms.prefetch(later + n * walk.gap + j);
       }
-      add(start, j, Full{});
+      if constexpr (kTwins) {  // Both are found before either is stored, so that they share loads.
+        const Pair<S> first = added(start, j, j, Half<T, 0>{});
+        const Pair<S> second = added(start, j, j + S::kLanes, Half<T, 1>{});
+        sums.keep(j, first, Full{});
+        sums.keep(j + S::kLanes, second, Full{});
+      } else {
+        add_vector(start, j, Full{});
+      }
     }
-    if (whole < columns.size()) add(start, whole, static_cast<int>(columns.size() - whole));
+    if (kTwins && steps_end < whole) add_vector(start, steps_end, Full{});
+    if (whole < columns.size()) add_vector(start, whole, static_cast<int>(columns.size() - whole));
   }
 }
 
@@ -200,6 +234,9 @@ void sum_columns(const Terms& terms, const Partition& partition, const Table<A>&
     if (start > begin) tile.flush();
     const Range starts{start, std::min(end, start + kRowsPerFlush * period)};
     sum_rows<kStreams>(terms, table, tile, {starts, period, gap, ahead, end}, columns);
+  }
+  if constexpr (kHasTwins<typename Terms::S> && kIsWoven<typename Terms::Element>) {
+    tile.unweave(columns.size());
   }
   const Range odd_rows{begin + kStreams * gap, rows.end * period};
   sum_rows<1>(terms, table, tile, {odd_rows, period}, columns);

@@ -46,6 +46,16 @@ using Packed = Vector<std::conditional_t<sizeof(T) == 2, uint16_t, T>, N>;
 // How many lanes an access covers: all of them, or an int below the vector's length.
 struct Full {};
 
+// Or one of the two vectors of a twin (see twin.h) of elements of type T. The address that goes
+// with it is the twin's.
+template <class T, int kIndex>
+struct Half {};
+
+// Woven halves hold elements 0-3 and 8-11, then 4-7 and 12-15. That is the order in which AVX2
+// unpacks without crossing the middle of a register.
+template <class T>
+inline constexpr bool kIsWoven = std::is_same_v<T, BFloat16>;
+
 template <class Bits>
 DN_INLINE Bits read(const void* from, Full) {
   Bits bits;
@@ -170,12 +180,6 @@ DN_INLINE Vector<Compute<T>, N> unpack(Packed<T, N> bits) {
 }
 
 // Rounds away the low half of each lane, to nearest with ties to even.
-template <class Words>
-DN_INLINE Words rounded_high_halves(Words words) {
-  return (words + 0x7fffu + (words >> 16 & 1u)) >> 16;
-}
-
-// The same, packed.
 template <int N>
 DN_INLINE Vector<uint16_t, N> round_to_high_halves(Vector<uint32_t, N> words) {
   using Result = Vector<uint16_t, N>;
@@ -187,7 +191,7 @@ DN_INLINE Vector<uint16_t, N> round_to_high_halves(Vector<uint32_t, N> words) {
   return bit_cast<Result>(
       _mm512_castsi512_si256(_mm512_permutexvar_epi16(bit_cast<__m512i>(sources), rounded)));
 #else
-  words = rounded_high_halves(words);
+  words = (words + 0x7fffu + (words >> 16 & 1u)) >> 16;
 #if defined(__AVX2__)
   const auto raw = bit_cast<__m256i>(words);
   return bit_cast<Result>(
@@ -226,16 +230,12 @@ DN_INLINE Packed<T, N> pack(Vector<Compute<T>, N> values) {
   }
 }
 
-// Whether two vectors of T are better packed into one register, and stored as one.
-template <class T>
-inline constexpr bool kPacksPairs = kVectorBytes == 32 && std::is_same_v<T, BFloat16>;
-
 #if defined(__AVX2__)
-DN_INLINE __m256i pack_pair(Vector<float, 8> first, Vector<float, 8> second) {
-  const auto halves = [](Vector<float, 8> values) DN_LAMBDA {
-    return bit_cast<__m256i>(rounded_high_halves(bit_cast<Vector<uint32_t, 8>>(values)));
-  };
-  return _mm256_permute4x64_epi64(_mm256_packus_epi32(halves(first), halves(second)), 0b11011000);
+template <int kIndex>
+DN_INLINE Vector<float, 8> unpack_woven(Vector<uint16_t, 16> bits) {
+  const auto zero = _mm256_setzero_si256(), raw = bit_cast<__m256i>(bits);
+  return bit_cast<Vector<float, 8>>(kIndex ? _mm256_unpackhi_epi16(zero, raw)
+                                           : _mm256_unpacklo_epi16(zero, raw));
 }
 #endif
 
