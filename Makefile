@@ -49,10 +49,11 @@ sanitize: $(VENV)/.ready
 		$(RUN) python setup.py --quiet build_ext --inplace
 	cd build/sanitize && ASAN_OPTIONS=detect_leaks=0 \
 		LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
-		$(PYTEST) --capture=sys -k "not cuda" $(patsubst %,tests/test_%.py,batch_norm lrn primitives errors fuzz)
+		$(PYTEST) --capture=sys -k "not cuda" tests/batch_norm/test_batch_norm.py tests/lrn \
+		tests/primitives/test_primitives.py tests/operators/test_errors.py tests/operators/test_fuzz.py
 
 fuzz: build
-	$(RUN) python tests/fuzzer.py --calls 100000
+	$(RUN) PYTHONPATH=tests python -m support.fuzzer --calls 100000
 
 test-huge: build
 	$(PYTEST) tests/proofs/test_huge.py
@@ -64,7 +65,7 @@ test-install: $(VENV)/.ready
 	$(PYTEST) tests/proofs/test_install.py
 
 test-concurrency: build
-	$(PYTEST) tests/test_concurrency.py
+	$(PYTEST) tests/operators/test_concurrency.py
 
 test-oldest-torch:
 	$(call COPY_TREE,build/oldest-torch)

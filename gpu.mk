@@ -9,7 +9,7 @@ GPU_PYTHON = "$$($(PYTHON) -c 'import sys; print(sys.executable)')"
 # Without torch's cache each tensor is an allocation of its own, whose bounds memcheck knows.
 GPU_SANITIZE = PYTORCH_NO_CUDA_MEMORY_CACHING=1 $(COMPUTE_SANITIZER) --error-exitcode 1 \
 	--report-api-errors no --kernel-name kns=dnnl_norm
-GPU_SUBSET = $(PYTHON) -m pytest -q --backend cuda -m "not large" tests/test_cuda_kernels.py
+GPU_SUBSET = $(PYTHON) -m pytest -q --backend cuda -m "not large" tests/cuda/test_cuda_kernels.py
 
 .PHONY: gpu-check gpu-build gpu-test gpu-sanitize gpu-bench
 

@@ -100,7 +100,7 @@ def extension_options() -> dict:
     openmp = ["-fopenmp"] if sys.platform == "linux" else ["-Xpreprocessor", "-fopenmp"]
     extensions = [
         CppExtension(
-            **library("ops", "csrc/ops/*.cpp", "csrc/autograd/*.cpp"),
+            **library("ops", "csrc/ops/**/*.cpp", "csrc/autograd/*.cpp"),
             extra_compile_args=[*FLAGS, *openmp],
         )
     ]
@@ -111,7 +111,7 @@ def extension_options() -> dict:
     isa_flags = {"default": [], **(X86_FLAGS if platform.machine() == "x86_64" else {})}
     extensions += [
         Extension(
-            **library(f"cpu_{isa}", "csrc/cpu/*.cpp"),
+            **library(f"cpu_{isa}", "csrc/cpu/**/*.cpp"),
             extra_compile_args=[*FLAGS, *KERNEL_FLAGS, *flags, *EXTRA_KERNEL_FLAGS],
             extra_link_args=EXTRA_KERNEL_FLAGS,
             language="c++",
@@ -121,7 +121,7 @@ def extension_options() -> dict:
     if toolkit:
         extensions.append(
             CUDAExtension(
-                **library("cuda", "csrc/cuda/*.cu", "csrc/cuda/*.cpp"),
+                **library("cuda", "csrc/cuda/**/*.cu", "csrc/cuda/**/*.cpp"),
                 extra_compile_args={"cxx": FLAGS, "nvcc": CUDA_FLAGS},
             )
         )

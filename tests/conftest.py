@@ -2,12 +2,13 @@ import os
 import re
 import zlib
 
-import emulation
 import pytest
 import torch
 
 import torch_dnnl_norm as dn
 from torch_dnnl_norm import _library
+
+from support import emulation
 
 CUDA = ["cuda"] if dn.info().cuda and torch.cuda.is_available() else []
 BACKENDS = [*_library.usable_cpu_isas(), "cuda_emulated", *CUDA]

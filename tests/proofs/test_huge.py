@@ -3,9 +3,10 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from oracle import LAYOUTS, assert_near, exact
 
 from torch_dnnl_norm.functional import batch_norm, local_response_norm
+
+from support.oracle import LAYOUTS, assert_near, exact
 
 SAMPLE = (1, 67, 63, 65)
 PAIRS = {

@@ -6,12 +6,12 @@ pip isolates these builds, so they also show that setup.py finds the environment
 import os
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 import torch
 
-ROOT = Path(__file__).parents[2]
+from support import ROOT
+
 USE = """
 import torch, torch_dnnl_norm as dn
 y = dn.BatchNorm1d(1, activation="relu")(torch.tensor([[0.0], [4.0]]))

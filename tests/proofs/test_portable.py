@@ -3,14 +3,14 @@
 import os
 import subprocess
 import sys
-from pathlib import Path
 
-ROOT = Path(__file__).parents[2]
+from support import ROOT
+
 WITHOUT_AVX = """
 import pytest, sys, torch_dnnl_norm as dn
 assert dn.info().cpu_isa == "default"
 selection = "test_every_fusion and relu6 or test_every_kernel and 0.75 or test_half_types"
-files = ["tests/test_batch_norm.py", "tests/test_lrn.py"]
+files = ["tests/batch_norm/test_batch_norm.py", "tests/lrn/test_lrn.py"]
 sys.exit(pytest.main(["-q", "--backend=default", "-k", selection, *files]))
 """
 
@@ -24,7 +24,7 @@ def test_baseline_kernels_on_a_cpu_without_avx():
 
 def test_kernels_compile_for_aarch64(tmp_path):
     flags = ["-std=c++17", "-O2", "-Wall", "-Werror", "-fPIC", "-shared", "-Wl,--no-undefined"]
-    sources, library = sorted(ROOT.glob("csrc/cpu/*.cpp")), tmp_path / "kernels.so"
+    sources, library = sorted(ROOT.glob("csrc/cpu/**/*.cpp")), tmp_path / "kernels.so"
     command = ["aarch64-linux-gnu-g++", *flags, "-Icsrc", *sources, "-o", library]
     subprocess.run(command, cwd=ROOT, check=True)
     assert library.read_bytes()[18] == 183  # The ELF header's code for AArch64.

@@ -8,11 +8,12 @@ import sys
 
 import pytest
 import torch
-from model_checks import assert_same_step, fused_calls, pair, randomize
 from torch import nn
 from torch.testing import assert_close
 
 import torch_dnnl_norm as dn
+
+from support.model_checks import assert_same_step, fused_calls, pair, randomize
 
 
 def stack(act=None, norm=None):

@@ -5,29 +5,15 @@ The sanitizers run this file too, so most of it is small.
 
 import pytest
 import torch
-from oracle import DTYPES, LAYOUTS, assert_near, channels_last, exact
-from test_batch_norm import batch_variance
-from test_batch_norm import check as check_batch_norm
-from test_lrn import check as check_lrn
 
-from torch_dnnl_norm import Algorithm
 from torch_dnnl_norm._library import ops
 
-each_layout = pytest.mark.parametrize("layout", LAYOUTS.values(), ids=LAYOUTS)
-each_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=str)
+from support.kernel_calls import EDGE_SHAPES, backward_into, forward_into, lrn_into
+from support.layer_checks import batch_variance, check_batch_norm, check_lrn
+from support.marks import each_dtype, each_layout
+from support.oracle import assert_near, channels_last, exact
 
-SHAPES = {
-    "one cut pack": (3, 1),
-    "three channels": (1001, 3),
-    "uneven strips": (70, 136),
-    "odd channels": (35, 131),
-    "short planes, many rows": (33, 5, 7, 7),
-    "short planes, few rows": (3, 5, 3, 3),
-    "planes of whole octets": (9, 3, 8, 8),
-    "planes of half octets": (45, 3, 14, 14),
-    "long odd planes": (2, 3, 9001),
-}
-each_shape = pytest.mark.parametrize("shape", SHAPES.values(), ids=SHAPES)
+each_shape = pytest.mark.parametrize("shape", EDGE_SHAPES.values(), ids=EDGE_SHAPES)
 
 # Shape, size, and whether the window is within a channel.
 WINDOWS = {
@@ -45,25 +31,6 @@ each_window = pytest.mark.parametrize("shape,size,within", WINDOWS.values(), ids
 def shifted(x, offset=1):
     """A copy that starts `offset` elements into its storage, and ends where that does."""
     return x.new_empty(offset + x.numel()).as_strided(x.shape, x.stride(), offset).copy_(x)
-
-
-def forward_into(output, x, stats=(None, None), residual=None, activation="relu"):
-    layer = None, None, residual, 1e-5, activation, 0.0
-    return ops._batch_norm_forward_into(output, x, *stats, None, *layer, True)
-
-
-def backward_into(grad_input, grad, x, stats, workspace, frozen=False):
-    layer = None, None, None, 1e-5, "relu", 0.0
-    wanted = [not frozen] * 3
-    return ops._batch_norm_backward_into(
-        grad_input, grad, x, stats, workspace, *layer, frozen, wanted
-    )
-
-
-def lrn_into(result, grad, x, size, within):
-    algorithm = Algorithm.LRN_WITHIN_CHANNEL if within else Algorithm.LRN_ACROSS_CHANNELS
-    ops._lrn_into(result, grad, x, size, 0.7, 0.75, 2.0, int(algorithm))
-    return result
 
 
 @each_dtype

@@ -13,7 +13,8 @@ import torch
 import torch_dnnl_norm as dn
 from torch_dnnl_norm import _library
 
-ROOT = Path(__file__).parents[1]
+from support import ROOT
+
 SAMPLE = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
 DOCUMENTS = [
     p for p in [ROOT / "README.md", *ROOT.glob("docs/*.md")] if SAMPLE.search(p.read_text())

@@ -5,88 +5,20 @@ import random
 import pytest
 import torch
 import torch.nn.functional as F
-from oracle import (
+
+from torch_dnnl_norm.functional import batch_norm
+
+from support.layer_checks import batch_variance, check_batch_norm
+from support.marks import each_dtype, each_layout
+from support.oracle import (
     ACTIVATIONS,
     DTYPES,
     LAYOUTS,
     TOLERANCE,
     assert_near,
-    away_from_kinks,
     exact,
     scrambled,
 )
-
-from torch_dnnl_norm.functional import batch_norm
-
-each_layout = pytest.mark.parametrize("layout", LAYOUTS.values(), ids=LAYOUTS)
-each_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=str)
-
-
-def check(
-    device,
-    shape,
-    dtype=torch.float32,
-    layout=LAYOUTS["planar"],
-    *,
-    activation=None,
-    residual=False,
-    training=True,
-    other_layout=None,
-    parameter_dtype=None,
-    present=("weight", "bias"),
-    trained=("x", "weight", "bias", "residual"),
-    mean=0.5,
-):
-    """Compares the output, the running statistics and every gradient."""
-    other_layout = other_layout or layout
-    wide = torch.float64 if dtype == torch.float64 else torch.float32
-
-    def per_channel(values):
-        return values.to(device, parameter_dtype or wide)
-
-    def full(arrange, offset=0.0):
-        return arrange((torch.randn(shape, dtype=torch.float64) + offset).to(device, dtype))
-
-    ours = {
-        "x": full(layout, mean),
-        "weight": per_channel(2 * torch.randn(shape[1])) if "weight" in present else None,
-        "bias": per_channel(torch.randn(shape[1]) + 1) if "bias" in present else None,
-        "residual": full(other_layout) if residual else None,
-    }
-    trained = [name for name in trained if ours[name] is not None]
-    for name in trained:
-        ours[name].requires_grad_()
-    running = [per_channel(torch.randn(shape[1]) + mean), per_channel(torch.rand(shape[1]) + 0.5)]
-    stock = {name: exact(t, name in trained) for name, t in ours.items()}
-    stock_running = [exact(t) for t in running]
-
-    y = batch_norm(
-        *(ours["x"], *running, ours["weight"], ours["bias"], training),
-        activation=activation,
-        residual=ours["residual"],
-    )
-    z = F.batch_norm(stock["x"], *stock_running, stock["weight"], stock["bias"], training)
-    z = z + stock["residual"] if residual else z
-    expected = ACTIVATIONS[activation](z)
-    assert y.dtype == dtype
-    assert_near(y, expected, floor=z.abs().max().item(), what="output")
-    for actual, wanted in zip(running, stock_running, strict=True):
-        assert_near(actual, wanted, what="running statistic")
-    if not trained:
-        return
-
-    grad = other_layout(away_from_kinks(full(torch.clone), z, activation))
-    y.backward(grad)
-    expected.backward(exact(grad))
-    # Where a gradient cancels, rounding still goes with the size of the terms in it.
-    axes = [0, *range(2, len(shape))]
-    spread = stock["x"].var(axes, correction=0) if training else stock_running[1]
-    scale = (spread + 1e-5).rsqrt() * (stock["weight"].abs() if "weight" in present else 1)
-    terms = (z.numel() / shape[1]) ** 0.5
-    floors = {"x": scale.max().item(), "weight": terms, "bias": terms, "residual": 1}
-    for name in trained:
-        assert ours[name].grad.dtype == ours[name].dtype
-        assert_near(ours[name].grad, stock[name].grad, floor=floors[name], what=f"{name}.grad")
 
 
 @each_layout
@@ -96,7 +28,7 @@ def test_every_fusion(backend, activation, dtype, layout):
     for residual in (False, True):
         for training in (True, False):
             options = {"activation": activation, "residual": residual, "training": training}
-            check(backend, (3, 19, 5, 7), dtype, layout, **options)
+            check_batch_norm(backend, (3, 19, 5, 7), dtype, layout, **options)
 
 
 @each_layout
@@ -127,8 +59,8 @@ def test_every_fusion(backend, activation, dtype, layout):
     ids=str,
 )
 def test_shapes(backend, shape, layout):
-    check(backend, shape, layout=layout, activation="relu")
-    check(backend, shape, torch.bfloat16, layout, activation="silu", residual=True)
+    check_batch_norm(backend, shape, layout=layout, activation="relu")
+    check_batch_norm(backend, shape, torch.bfloat16, layout, activation="silu", residual=True)
 
 
 @each_layout
@@ -138,7 +70,7 @@ def test_rows_that_end_anywhere_in_a_vector(backend, activation, dtype, layout):
     """Rows then also start at every bit of a workspace byte."""
     for length in (64, 65, 71, 72, 73, 79):
         shape = (5, 3, length) if layout is LAYOUTS["planar"] else (3, length, 7)
-        check(backend, shape, dtype, layout, activation=activation, residual=length % 2)
+        check_batch_norm(backend, shape, dtype, layout, activation=activation, residual=length % 2)
 
 
 @pytest.mark.large
@@ -146,14 +78,14 @@ def test_rows_that_end_anywhere_in_a_vector(backend, activation, dtype, layout):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 def test_outputs_larger_than_the_cache(backend, dtype, layout):
     shape = (32 // dtype.itemsize + 1, 101, 49, 53)
-    check(backend, shape, dtype, layout, activation="relu", residual=True)
+    check_batch_norm(backend, shape, dtype, layout, activation="relu", residual=True)
 
 
 @pytest.mark.large
 @each_layout
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 def test_rows_whole_pages_apart(backend, dtype, layout):
-    check(backend, (23, 2048, 7, 7), dtype, layout, activation="relu")
+    check_batch_norm(backend, (23, 2048, 7, 7), dtype, layout, activation="relu")
 
 
 @pytest.mark.parametrize("seed", range(8))
@@ -162,7 +94,7 @@ def test_random_shapes_and_strides(backend, seed):
     for _ in range(12):
         spatial = [rng.choice([1, 2, 3, 5, 8, 17]) for _ in range(rng.randrange(3))]
         dtype = rng.choice(DTYPES)
-        check(
+        check_batch_norm(
             backend,
             (rng.randint(2, 7), rng.choice([1, 2, 3, 8, 15, 16, 33, 67]), *spatial),
             dtype,
@@ -178,7 +110,7 @@ def test_random_shapes_and_strides(backend, seed):
 
 @pytest.mark.parametrize("first,second", [list(LAYOUTS.values()), list(LAYOUTS.values())[::-1]])
 def test_mixed_layouts(backend, first, second):
-    check(
+    check_batch_norm(
         backend, (4, 6, 5, 5), layout=first, other_layout=second, activation="relu", residual=True
     )
 
@@ -196,12 +128,6 @@ def test_accuracy_at_a_large_mean(backend, mean, layout):
     expected.backward(exact(grad))
     assert_near(x.grad, stock_x.grad, 2e-5)
     assert_near(weight.grad, stock_weight.grad, 2e-5)
-
-
-def batch_variance(x):
-    wide = {"dtype": torch.promote_types(x.dtype, torch.float32), "device": x.device}
-    mean, variance = torch.zeros(2, x.shape[1], **wide)
-    return batch_norm(x, mean, variance, training=True, momentum=1.0), variance
 
 
 @each_layout

@@ -2,35 +2,16 @@
 
 import random
 
-import oracle
 import pytest
 import torch
 import torch.nn.functional as F
-from oracle import DTYPES, LAYOUTS, assert_near, exact, scrambled
 
-from torch_dnnl_norm import Algorithm
-from torch_dnnl_norm.functional import local_response_norm
+from support import oracle
+from support.layer_checks import check_lrn, lrn
+from support.marks import each_layout
+from support.oracle import DTYPES, assert_near, exact, scrambled
 
-each_layout = pytest.mark.parametrize("layout", LAYOUTS.values(), ids=LAYOUTS)
 each_algorithm = pytest.mark.parametrize("within", [False, True], ids=["across", "within"])
-
-
-def lrn(x, size, alpha=1e-4, beta=0.75, k=1.0, within=False, convention="torch"):
-    algorithm = Algorithm.LRN_WITHIN_CHANNEL if within else Algorithm.LRN_ACROSS_CHANNELS
-    return local_response_norm(x, size, alpha, beta, k, algorithm=algorithm, convention=convention)
-
-
-def check(device, shape, dtype, layout, *settings):
-    x = layout((2 * torch.randn(shape)).to(device, dtype)).requires_grad_()
-    grad, stock_x = layout(torch.randn(shape).to(device, dtype)), exact(x, True)
-    y, expected = lrn(x, *settings), oracle.lrn(stock_x, *settings)
-    assert y.dtype == dtype
-    assert_near(y, expected, what="output")
-    y.backward(grad)
-    expected.backward(exact(grad))
-    # The gradient is a difference, and rounding goes with the size of its first term.
-    floor = (exact(grad) * expected / stock_x).nan_to_num().abs().max().item()
-    assert_near(x.grad, stock_x.grad, floor=floor, what="gradient")
 
 
 @each_layout
@@ -38,7 +19,7 @@ def check(device, shape, dtype, layout, *settings):
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("beta", [0.75, 0.5, 1.0, 0.6, -0.3])
 def test_every_kernel(backend, beta, dtype, within, layout):
-    check(backend, (2, 19, 6, 7), dtype, layout, 5, 0.7, beta, 2.0, within)
+    check_lrn(backend, (2, 19, 6, 7), dtype, layout, 5, 0.7, beta, 2.0, within)
 
 
 @pytest.mark.parametrize("size", [1, 2, 4, 5, 30])
@@ -53,7 +34,7 @@ def test_random_shapes_and_strides(backend, seed):
     for _ in range(10):
         rank = rng.randint(1, 4)
         spatial = [rng.choice([1, 2, 3, 4, 9, 18][: 8 - rank]) for _ in range(rank)]
-        check(
+        check_lrn(
             *(backend, (rng.randint(1, 3), rng.choice([1, 2, 3, 16, 21]), *spatial)),
             *(rng.choice(DTYPES), lambda t: scrambled(t, rng), rng.randint(1, 8 - rank)),
             *(rng.uniform(0, 2), rng.choice([0.75, 0.5, 1.0, 0.0, 1.7]), rng.uniform(0.5, 2)),
@@ -81,7 +62,7 @@ def test_random_shapes_and_strides(backend, seed):
     ids=str,
 )
 def test_many_tiles(backend, shape, size, convention, within, layout):
-    check(backend, shape, torch.float32, layout, size, 0.7, 0.75, 2.0, within, convention)
+    check_lrn(backend, shape, torch.float32, layout, size, 0.7, 0.75, 2.0, within, convention)
 
 
 @each_layout

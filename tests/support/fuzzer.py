@@ -8,10 +8,11 @@ import collections
 import math
 import random
 
-import oracle
 import torch
 
 import torch_dnnl_norm  # noqa: F401 (registers the operators)
+
+from support import oracle
 
 OPERATORS = sorted(
     name.split("::")[1] for name in torch._C._dispatch_get_all_op_names() if "dnnl_norm::" in name

@@ -5,12 +5,13 @@ import warnings
 import pytest
 import torch
 import torch.nn.functional as F
-from oracle import LAYOUTS, assert_near, exact
 
 from torch_dnnl_norm import Algorithm, _library, _routing
 from torch_dnnl_norm.functional import batch_norm, local_response_norm
 
-each_layout = pytest.mark.parametrize("layout", LAYOUTS.values(), ids=LAYOUTS)
+from support.marks import each_layout
+from support.oracle import assert_near, exact
+
 SHAPE = 16, 24, 30, 30
 
 

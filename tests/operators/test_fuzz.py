@@ -1,6 +1,6 @@
 """A short run of the fuzzer. `make fuzz` is the long one."""
 
-import fuzzer
+from support import fuzzer
 
 
 def test_damaged_calls_are_right_or_refused():

@@ -7,13 +7,13 @@ import contextlib
 import math
 import mmap
 
-import emulation
-import oracle
 import pytest
 import torch
 import torch.nn.functional as F
-from oracle import assert_near, away_from_kinks, exact
-from test_cuda_kernels import backward_into, forward_into, lrn_into
+
+from support import emulation, oracle
+from support.kernel_calls import backward_into, forward_into, lrn_into
+from support.oracle import assert_near, away_from_kinks, exact
 
 DTYPE = torch.bfloat16
 

@@ -6,7 +6,6 @@ import random
 import pytest
 import torch
 import torch.nn.functional as F
-from oracle import DTYPES, LAYOUTS, assert_near, away_from_kinks, channels_last, exact, scrambled
 
 from torch_dnnl_norm import Algorithm, Flags, PropKind
 from torch_dnnl_norm.primitives import (
@@ -15,6 +14,16 @@ from torch_dnnl_norm.primitives import (
     LRNBackward,
     LRNForward,
     Relu,
+)
+
+from support.oracle import (
+    DTYPES,
+    LAYOUTS,
+    assert_near,
+    away_from_kinks,
+    channels_last,
+    exact,
+    scrambled,
 )
 
 TRAINING, INFERENCE, BACKWARD, BACKWARD_DATA = PropKind

@@ -10,8 +10,6 @@ import weakref
 import pytest
 import torch
 import torch.distributed as dist
-from oracle import ACTIVATIONS, DTYPES, LAYOUTS, TOLERANCE, assert_near, away_from_kinks, exact
-from ranks import Ranks
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -19,6 +17,17 @@ from torch.utils.checkpoint import checkpoint
 
 import torch_dnnl_norm as dn
 from torch_dnnl_norm._sync import reference
+
+from support.oracle import (
+    ACTIVATIONS,
+    DTYPES,
+    LAYOUTS,
+    TOLERANCE,
+    assert_near,
+    away_from_kinks,
+    exact,
+)
+from support.ranks import Ranks
 
 pytestmark = pytest.mark.skipif(not dist.is_available(), reason="needs torch.distributed")
 

@@ -2,15 +2,16 @@
 
 import copy
 import pickle
-from pathlib import Path
 
 import pytest
 import torch
-from oracle import assert_near
 from torch import nn
 
 import torch_dnnl_norm as dn
 from torch_dnnl_norm import Algorithm, Flags
+
+from support import ROOT
+from support.oracle import assert_near
 
 SHAPES = {"BatchNorm1d": (6, 4, 5), "BatchNorm2d": (3, 4, 5, 5), "BatchNorm3d": (2, 4, 3, 3, 3)}
 
@@ -127,7 +128,7 @@ def test_pickles_name_only_public_classes():
 
 
 def test_a_model_pickled_by_the_first_release_still_opens():
-    saved = torch.load(Path(__file__).parent / "data/model_0.1.0.pt", weights_only=False)
+    saved = torch.load(ROOT / "tests/data/model_0.1.0.pt", weights_only=False)
     assert_near(saved["model"](saved["input"]), saved["output"])
     assert dn.report(saved["model"])[0].activation == "relu"
     saved["model"].train()(saved["input"]).sum().backward()

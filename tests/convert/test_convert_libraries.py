@@ -6,12 +6,13 @@ from collections import Counter
 
 import pytest
 import torch
-from model_checks import assert_same_step, fused_calls, pair, randomize
 from torch import nn
 from torch.testing import assert_close
 
 import torch_dnnl_norm as dn
 from torch_dnnl_norm._convert.registry import ADAPTERS
+
+from support.model_checks import assert_same_step, fused_calls, pair, randomize
 
 
 def library(name):

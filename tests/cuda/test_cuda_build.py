@@ -11,10 +11,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from emulation import ROOT
 
 import torch_dnnl_norm as dn
 from torch_dnnl_norm import _library
+
+from support import ROOT
 
 needs_nvcc = pytest.mark.skipif(
     not (shutil.which("nvcc") and dn.info().cuda), reason="needs nvcc and a build with CUDA kernels"

@@ -4,11 +4,12 @@ import copy
 
 import pytest
 import torch
-from oracle import assert_near, channels_last
 from torch import nn
 from torch._subclasses import FakeTensorMode
 
 import torch_dnnl_norm as dn
+
+from support.oracle import assert_near, channels_last
 
 ops = torch.ops.dnnl_norm
 ARRANGEMENTS = {

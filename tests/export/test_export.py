@@ -6,11 +6,12 @@ import sys
 
 import pytest
 import torch
-from model_checks import assert_same_step, fused_calls, pair, randomize
 from torch import fx, nn
 from torch.testing import assert_close
 
 import torch_dnnl_norm as dn
+
+from support.model_checks import assert_same_step, fused_calls, pair, randomize
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
 WITHIN = dn.Algorithm.LRN_WITHIN_CHANNEL

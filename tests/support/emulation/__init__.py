@@ -16,8 +16,9 @@ from typing import NamedTuple
 
 from torch_dnnl_norm import _library
 
+from support import ROOT
+
 HERE = Path(__file__).resolve().parent
-ROOT = HERE.parents[1]
 CACHE = ROOT / "build" / "emulation"
 COMPILER = os.environ.get("CXX", "g++")
 FLAGS = [
@@ -97,7 +98,7 @@ def build(*, sanitize: bool = False, mutation: Mutation | None = None) -> Path:
         if mutation:
             target = tree / "cuda" / mutation.file
             target.write_text(mutation.apply(target.read_text()))
-        sources = sorted([*tree.glob("cuda/*.cu"), *tree.glob("cuda/*.cpp")])
+        sources = sorted([*tree.glob("cuda/**/*.cu"), *tree.glob("cuda/**/*.cpp")])
         with ThreadPoolExecutor(int(os.environ.get("MAX_JOBS") or os.cpu_count() or 1)) as pool:
             objects = list(pool.map(lambda source: _compile(tree, source, flags), sources))
         objects.append(_compile(tree, runtime, ["-O2"]))

@@ -3,12 +3,13 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from oracle import ACTIVATIONS, assert_near, channels_last
 from torch.autograd import forward_ad, gradcheck, gradgradcheck
 from torch.utils.checkpoint import checkpoint
 
 import torch_dnnl_norm as dn
 from torch_dnnl_norm.functional import batch_norm, local_response_norm
+
+from support.oracle import ACTIVATIONS, assert_near, channels_last
 
 
 def leaves(device, *shapes):

@@ -4,11 +4,12 @@ import itertools
 
 import pytest
 import torch
-from oracle import LAYOUTS, assert_near
 
 from benchmarks import onednn
 from torch_dnnl_norm import Algorithm, Flags, PropKind
 from torch_dnnl_norm import primitives as ours
+
+from support.oracle import LAYOUTS, assert_near
 
 pytestmark = [
     pytest.mark.skipif(onednn.MISSING is not None, reason=str(onednn.MISSING)),

@@ -9,7 +9,6 @@ import sys
 import pytest
 import torch
 import torch.nn.functional as F
-from model_checks import assert_same_step, randomize, step
 from torch import nn
 from torch._inductor.utils import run_and_get_code
 from torch.autograd import forward_ad
@@ -18,6 +17,8 @@ from torch.utils.checkpoint import checkpoint
 
 import torch_dnnl_norm as dn
 from torch_dnnl_norm import _backend
+
+from support.model_checks import assert_same_step, randomize, step
 
 RELU, ADD_RELU, PLAIN, ADD = ("relu", False), ("relu", True), (None, False), (None, True)
 

@@ -3,16 +3,16 @@
 import subprocess
 import sys
 
-import emulation
 import pytest
 import torch
-from emulation import ROOT, Mutation, emulate
-from oracle import LAYOUTS
-from test_batch_norm import check as check_batch_norm
-from test_cuda_kernels import SHAPES, backward_into, forward_into
-from test_lrn import check as check_lrn
 
 from torch_dnnl_norm.functional import batch_norm, local_response_norm
+
+from support import ROOT, emulation
+from support.emulation import Mutation, emulate
+from support.kernel_calls import EDGE_SHAPES, backward_into, forward_into
+from support.layer_checks import check_batch_norm, check_lrn
+from support.oracle import LAYOUTS
 
 BARRIERS = [
     Mutation(path.name, "__syncthreads();", "", occurrence)
@@ -37,9 +37,11 @@ def run_sanitized(*arguments, mutation=None):
     )
 
 
-@pytest.mark.parametrize("name", ["cuda_kernels", "batch_norm", "lrn", "primitives"])
+@pytest.mark.parametrize(
+    "name", ["cuda/test_cuda_kernels.py", "batch_norm", "lrn", "primitives/test_primitives.py"]
+)
 def test_clean_under_address_sanitizer(name):
-    done = run_sanitized(f"tests/test_{name}.py", "-k", "cuda_emulated")
+    done = run_sanitized(f"tests/{name}", "-k", "cuda_emulated")
     assert done.returncode == 0, done.stdout[-8000:]
 
 
@@ -52,14 +54,14 @@ def test_clean_under_address_sanitizer(name):
     ids=["global", "shared"],
 )
 def test_catches_a_wrong_bound(mutation, test, report):
-    done = run_sanitized(f"tests/test_cuda_kernels.py::test_{test}", mutation=mutation)
+    done = run_sanitized(f"tests/cuda/test_cuda_kernels.py::test_{test}", mutation=mutation)
     assert f"AddressSanitizer: {report}" in done.stdout, done.stdout[-8000:]
     assert done.returncode != 0
 
 
 def check_kernels_that_share_memory():
     for name in ("three channels", "long odd planes"):
-        check_batch_norm("cpu", SHAPES[name], activation="relu")
+        check_batch_norm("cpu", EDGE_SHAPES[name], activation="relu")
     check_lrn("cpu", (1, 2, 40, 41), torch.float32, LAYOUTS["planar"], 3, 0.7, 0.75, 2.0, True)
 
 

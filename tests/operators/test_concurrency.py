@@ -4,18 +4,17 @@ import os
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import pytest
 import torch
 import torch.distributed as dist
-from oracle import assert_near
 from torch import nn
 from torch.utils.data import DataLoader
 
 import torch_dnnl_norm as dn
 
-ROOT = Path(__file__).parents[1]
+from support import ROOT
+from support.oracle import assert_near
 
 
 def step(seed):
@@ -88,7 +87,10 @@ def test_both_threads_work():
 
 @pytest.mark.parametrize("two_passes", [1, 0], ids=["whole layer", "one phase"])
 def test_work_divides_over_64_threads(tmp_path, two_passes):
-    program, sources = tmp_path / "loads", ["tests/partition_loads.cpp", "csrc/cpu/lrn_tiling.cpp"]
+    program, sources = (
+        tmp_path / "loads",
+        ["tests/operators/partition_loads.cpp", "csrc/cpu/lrn_tiling.cpp"],
+    )
     subprocess.run(["c++", "-std=c++17", "-Icsrc", *sources, "-o", program], cwd=ROOT, check=True)
     shapes = [
         *[(1, 3, 1024**2), (32, 3, 224**2), (1, 1, 2**21), (1, 64, 224**2), (1, 65, 201**2)],

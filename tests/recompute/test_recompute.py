@@ -8,12 +8,13 @@ from itertools import product
 
 import pytest
 import torch
-from oracle import ACTIVATIONS, DTYPES, LAYOUTS
 from torch import nn
 from torch.autograd.graph import allow_mutation_on_saved_tensors, save_on_cpu, saved_tensors_hooks
 from torch.utils.checkpoint import checkpoint
 
 import torch_dnnl_norm as dn
+
+from support.oracle import ACTIVATIONS, DTYPES, LAYOUTS
 
 MODIFIED = "modified by an inplace operation"
 
