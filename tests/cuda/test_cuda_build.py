@@ -97,7 +97,7 @@ def test_sm_90_kernels_keep_everything_in_registers(tmp_path):
         return subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=True).stderr
 
     with ThreadPoolExecutor(os.cpu_count()) as pool:
-        text = "".join(pool.map(report, ROOT.glob("csrc/cuda/*.cu")))
+        text = "".join(pool.map(report, ROOT.glob("csrc/cuda/**/*.cu")))
     pattern = r"properties for (\S+)\s+(\d+) bytes stack frame, (\d+) bytes spill stores"
     functions = re.findall(pattern, text)
     assert len(functions) >= text.count("Compiling entry function") > 0

@@ -14,9 +14,11 @@ from support.kernel_calls import EDGE_SHAPES, backward_into, forward_into
 from support.layer_checks import check_batch_norm, check_lrn
 from support.oracle import LAYOUTS
 
+KERNELS = ROOT / "csrc/cuda"
+APPLY = "batch_norm/apply.cu"
 BARRIERS = [
-    Mutation(path.name, "__syncthreads();", "", occurrence)
-    for path in sorted((ROOT / "csrc/cuda").iterdir())
+    Mutation(str(path.relative_to(KERNELS)), "__syncthreads();", "", occurrence)
+    for path in sorted(KERNELS.rglob("*.*"))
     for occurrence in range(path.read_text().count("__syncthreads();"))
 ]
 RESNET_50 = [(64, 112), (256, 56), (64, 56), (512, 28), (128, 28), (1024, 14), (256, 14)]
@@ -48,8 +50,8 @@ def test_clean_under_address_sanitizer(name):
 @pytest.mark.parametrize(
     "mutation,test,report",
     [
-        (Mutation("lrn_registers.cu", "i < ahead) raw", "i <= ahead) raw"), "lrn", "heap-buffer"),
-        (Mutation("lrn_tiles.cu", "at + ahead < tiling.cells", "true"), "lrn", "use-after-poison"),
+        (Mutation("lrn/registers.cu", "i < ahead) raw", "i <= ahead) raw"), "lrn", "heap-buffer"),
+        (Mutation("lrn/tiles.cu", "at + ahead < tiling.cells", "true"), "lrn", "use-after-poison"),
     ],
     ids=["global", "shared"],
 )
@@ -76,8 +78,8 @@ def test_catches_a_removed_barrier(mutation):
 @pytest.mark.parametrize(
     "mutation,error",
     [
-        (Mutation("apply.cu", "aligned, launch", "aligned || true, launch"), "misaligned address"),
-        (Mutation("apply.cu", "if (args.workspace) ", "if (batch.spots[i].size) "), "diverged"),
+        (Mutation(APPLY, "aligned, launch", "aligned || true, launch"), "misaligned address"),
+        (Mutation(APPLY, "if (args.workspace) ", "if (batch.spots[i].size) "), "diverged"),
     ],
     ids=["alignment", "divergence"],
 )

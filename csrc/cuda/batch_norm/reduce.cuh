@@ -4,7 +4,7 @@
 // per channel, as finish(channel, total).
 #pragma once
 
-#include "cuda/walk.cuh"
+#include "cuda/batch_norm/walk.cuh"
 
 namespace dnnl_norm::gpu {
 

@@ -1,7 +1,7 @@
 // BatchNorm's stats phase.
-#include "cuda/channel.cuh"
+#include "cuda/batch_norm/channel.cuh"
+#include "cuda/batch_norm/reduce.cuh"
 #include "cuda/phases.cuh"
-#include "cuda/reduce.cuh"
 
 namespace dnnl_norm::gpu {
 namespace {

@@ -1,6 +1,6 @@
 // LRN over several axes, or with a wide window. A block loads a box, which is its tile and a halo
 // with zeros beyond the tensor, and sums it one axis at a time in shared memory.
-#include "cuda/lrn.cuh"
+#include "cuda/lrn/lrn.cuh"
 #include "cuda/phases.cuh"
 
 namespace dnnl_norm::gpu {

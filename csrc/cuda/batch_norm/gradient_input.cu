@@ -1,5 +1,5 @@
 // BatchNorm's gradient input phase.
-#include "cuda/gradient.cuh"
+#include "cuda/batch_norm/gradient.cuh"
 #include "cuda/phases.cuh"
 
 namespace dnnl_norm::gpu {

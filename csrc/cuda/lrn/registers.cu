@@ -1,6 +1,6 @@
 // LRN along one axis with a window of up to 5, as across channels usually is. A thread loads a run
 // of that axis and its margins, all at once, and needs nothing from other threads.
-#include "cuda/lrn.cuh"
+#include "cuda/lrn/lrn.cuh"
 #include "cuda/phases.cuh"
 
 namespace dnnl_norm::gpu {

@@ -1,4 +1,4 @@
-#include "cuda/plan.h"
+#include "cuda/batch_norm/plan.h"
 
 #include <numeric>
 

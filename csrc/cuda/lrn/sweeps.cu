@@ -1,5 +1,5 @@
 // LRN for windows that no tile can hold. Each launch sums along one axis, through scratch memory.
-#include "cuda/lrn.cuh"
+#include "cuda/lrn/lrn.cuh"
 #include "cuda/phases.cuh"
 
 namespace dnnl_norm::gpu {

@@ -1,7 +1,7 @@
 // BatchNorm's gradient sums phase.
-#include "cuda/gradient.cuh"
+#include "cuda/batch_norm/gradient.cuh"
+#include "cuda/batch_norm/reduce.cuh"
 #include "cuda/phases.cuh"
-#include "cuda/reduce.cuh"
 
 namespace dnnl_norm::gpu {
 namespace {

@@ -1,7 +1,7 @@
 // BatchNorm's apply phase. Element i's workspace bit is bit i % 8 of byte i / 8.
-#include "cuda/channel.cuh"
+#include "cuda/batch_norm/channel.cuh"
+#include "cuda/batch_norm/walk.cuh"
 #include "cuda/phases.cuh"
-#include "cuda/walk.cuh"
 
 namespace dnnl_norm::gpu {
 namespace {

@@ -1,8 +1,8 @@
 // What both of BatchNorm's backward phases start from: the gradient at the activation's argument.
 #pragma once
 
-#include "cuda/channel.cuh"
-#include "cuda/walk.cuh"
+#include "cuda/batch_norm/channel.cuh"
+#include "cuda/batch_norm/walk.cuh"
 
 namespace dnnl_norm::gpu {
 

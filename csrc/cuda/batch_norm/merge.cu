@@ -1,5 +1,5 @@
 // SyncBatchNorm's merge, in one launch with a thread for each channel.
-#include "cuda/channel.cuh"
+#include "cuda/batch_norm/channel.cuh"
 #include "cuda/phases.cuh"
 
 namespace dnnl_norm::gpu {

@@ -1,9 +1,9 @@
 // Leads a thread through the packs that plan.h gives it.
 #pragma once
 
+#include "cuda/batch_norm/plan.h"
 #include "cuda/math.cuh"
 #include "cuda/pack.cuh"
-#include "cuda/plan.h"
 
 namespace dnnl_norm::gpu {
 
