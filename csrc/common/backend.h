@@ -17,8 +17,9 @@ class Context {
  public:
   using Task = void (*)(const void* closure, int index);
 
-  int device = 0;   // The CUDA device's index. It is already the current device.
-  int threads = 1;  // How many CPU tasks can run at once.
+  int device = 0;          // The CUDA device's index. It is already the current device.
+  int threads = 1;         // How many CPU tasks can run at once.
+  void* stream = nullptr;  // The CUDA device's current cudaStream_t.
 
   // Uninitialized memory on the tensors' device, aligned to 64 bytes.
   virtual void* allocate_bytes(size_t bytes) = 0;

@@ -9,7 +9,6 @@
 #include <string>
 
 #include "common/backend.h"
-#include "cuda/stream.h"
 
 #define DN_DEVICE __device__ __forceinline__
 
@@ -41,18 +40,23 @@ struct Grid {
 // The current device and stream, for the length of one call.
 class Device {
  public:
-  explicit Device(Context& context) : context_(context), stream_(current_stream(context.device)) {}
+  explicit Device(Context& context)
+      : context_(context), stream_(static_cast<cudaStream_t>(context.stream)) {}
 
   template <class T>
   T* allocate(int64_t count) const {
     return context_.allocate<T>(count);
   }
 
-  int multiprocessors() const {
-    int count = 0;
-    check(cudaDeviceGetAttribute(&count, cudaDevAttrMultiProcessorCount, context_.device),
+  // How many such blocks of `kernel` the whole GPU holds at once.
+  template <class Kernel>
+  int64_t resident_blocks(Kernel kernel, int threads, size_t shared_bytes) const {
+    int multiprocessors = 0, each = 0;
+    check(cudaDeviceGetAttribute(&multiprocessors, cudaDevAttrMultiProcessorCount, context_.device),
           "device query");
-    return count;
+    check(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&each, kernel, threads, shared_bytes),
+          "occupancy query");
+    return int64_t{multiprocessors} * std::max(each, 1);  // If none fits, the launch says why.
   }
 
   const void* clone(const void* data, size_t bytes) const {
@@ -80,7 +84,7 @@ class Device {
     cudaGetLastError();  // Or torch would report it again, against its own next kernel.
     std::string message = std::string("torch_dnnl_norm: CUDA could not run the ") + what + ": ";
     message += cudaGetErrorString(status);
-    if (status == cudaErrorNoKernelImageForDevice) {
+    if (status == cudaErrorNoKernelImageForDevice || status == cudaErrorInvalidDeviceFunction) {
       message += ". Rebuild with this GPU in TORCH_CUDA_ARCH_LIST";
     }
     throw std::runtime_error(message);

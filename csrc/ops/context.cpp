@@ -1,6 +1,8 @@
 #include "ops/context.h"
 
 #include <ATen/Parallel.h>
+#include <ATen/ops/empty.h>
+#include <c10/core/CPUAllocator.h>
 
 #include <atomic>
 
@@ -12,20 +14,27 @@ std::atomic<const Backend*> cpu_backend{nullptr}, cuda_backend{nullptr};
 }  // namespace
 
 DeviceContext::DeviceContext(c10::Device where)
-    : backend_(where.is_cuda() ? cuda_backend.load() : cpu_backend.load()) {
+    : backend_(where.is_cuda() ? cuda_backend.load() : cpu_backend.load()), where_(where) {
   TORCH_CHECK_NOT_IMPLEMENTED(backend_ && (where.is_cpu() || where.is_cuda()),
                               "torch_dnnl_norm was built without kernels for device ", where);
   if (where.is_cuda()) {
     guard_.reset_device(where);
     device = where.index();
+    // Through c10, so that this library does not link against torch's CUDA libraries.
+    stream = c10::impl::getDeviceGuardImpl(c10::kCUDA)->getStream(where).native_handle();
   } else if (!at::in_parallel_region()) {
     threads = at::get_num_threads();
   }
-  allocator_ = c10::GetAllocator(where.type());
 }
 
 void* DeviceContext::allocate_bytes(size_t bytes) {
-  return scratch_.emplace_back(allocator_->allocate(bytes)).get();
+  if (where_.is_cpu()) {
+    return host_scratch_.emplace_back(c10::GetCPUAllocator()->allocate(bytes)).get();
+  }
+  // c10::GetAllocator would still name the caching allocator after another was plugged in.
+  const auto options = at::TensorOptions(at::kByte).device(where_);
+  return device_scratch_.emplace_back(at::empty({static_cast<int64_t>(bytes)}, options))
+      .mutable_data_ptr();
 }
 
 void DeviceContext::run_tasks(int count, Task task, const void* closure) {

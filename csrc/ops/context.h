@@ -1,6 +1,7 @@
 // Connects an operator to the kernel library of its tensors' device.
 #pragma once
 
+#include <ATen/core/TensorBase.h>
 #include <c10/core/Allocator.h>
 #include <c10/core/DeviceGuard.h>
 #include <c10/util/SmallVector.h>
@@ -22,8 +23,9 @@ class DeviceContext final : public Context {
  private:
   c10::OptionalDeviceGuard guard_;
   const Backend* backend_;
-  c10::Allocator* allocator_;
-  c10::SmallVector<c10::DataPtr, 6> scratch_;
+  c10::Device where_;
+  c10::SmallVector<c10::DataPtr, 6> host_scratch_;
+  c10::SmallVector<at::TensorBase, 3> device_scratch_;
 };
 
 }  // namespace dnnl_norm

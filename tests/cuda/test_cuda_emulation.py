@@ -11,8 +11,8 @@ from torch_dnnl_norm.functional import batch_norm, local_response_norm
 from support import ROOT, emulation
 from support.emulation import Mutation, emulate
 from support.kernel_calls import EDGE_SHAPES, backward_into, forward_into
-from support.layer_checks import check_batch_norm, check_lrn
-from support.oracle import LAYOUTS
+from support.layer_checks import batch_variance, check_batch_norm, check_lrn
+from support.oracle import LAYOUTS, assert_near, exact
 
 KERNELS = ROOT / "csrc/cuda"
 APPLY = "batch_norm/apply.cu"
@@ -101,6 +101,13 @@ def test_same_bits_in_any_order_of_threads():
         assert all(map(torch.equal, results(1, x), results(2, x)))
 
 
+@pytest.mark.parametrize("shape", [(64, 1, 4096), (2**17, 2)], ids=str)
+def test_a_blocks_sum_of_squares_may_exceed_the_range_of_float(shape):
+    x = torch.randn(shape) * 1e17
+    with emulate(multiprocessors=1, resident_threads=256):
+        assert_near(batch_variance(x)[1], exact(x).var([0, *range(2, x.dim())]))
+
+
 def test_failed_launch_raises_and_leaves_the_kernels_usable():
     with emulate(threads_per_block=128):
         with pytest.raises(RuntimeError, match="could not run the BatchNorm statistics: invalid"):
@@ -127,6 +134,16 @@ def test_resnet_layers_fill_an_h100_in_few_launches(dtype, order):
             for blocks, threads in (phases[0], phases[-1]):
                 # Two blocks of 256 on each multiprocessor have 32 KB in flight there.
                 assert blocks * threads >= 0.95 * 132 * 512, (channels, side)
+
+
+@pytest.mark.parametrize("blocks_each", [1, 2, 5])
+def test_grids_are_one_wave_of_the_blocks_that_fit(blocks_each):
+    x, y = torch.empty(2, 2**18, 64)
+    gpu = {"multiprocessors": 132, "resident_threads": 256 * blocks_each, "outermost_blocks": 1}
+    with emulate(**gpu) as launches:
+        backward_into(y, y, x, *forward_into(y, x))
+    for blocks, _ in (launches[index] for index in (0, 2, 3, 5)):  # The others are merges.
+        assert 0.85 * 132 * blocks_each < blocks <= 132 * blocks_each
 
 
 def test_inference_is_one_launch():

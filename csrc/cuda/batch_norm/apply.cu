@@ -96,15 +96,16 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks<T>)
 
 template <class T>
 void launch_apply(const Device& device, const BatchNormForward& args) {
-  const auto launch = [&](const Plan& plan, auto tag) {
+  const auto launch = [&](Plan plan, auto tag) {
     using Walk = typename decltype(tag)::type;
-    device.launch("BatchNorm forward",
-                  args.residual ? apply_kernel<Walk, true> : apply_kernel<Walk, false>,
-                  {plan.blocks(), plan.threads, Walk::entries(plan) * sizeof(Affine<Compute<T>>)},
-                  plan, args, static_cast<Compute<T>>(args.slope));
+    const auto kernel = args.residual ? apply_kernel<Walk, true> : apply_kernel<Walk, false>;
+    const size_t shared = Walk::entries(plan) * sizeof(Affine<Compute<T>>);
+    const Grid grid = fill_gpu(device, plan, kernel, shared);
+    device.launch("BatchNorm forward", kernel, grid, plan, args,
+                  static_cast<Compute<T>>(args.slope));
   };
   const bool aligned = pack_aligned<T>(args.input, args.residual, args.output);
-  visit_plan<T, Purpose::kWrite>(device, args.shape, aligned, launch);
+  visit_plan<T, Purpose::kWrite>(args.shape, aligned, launch);
 }
 
 }  // namespace

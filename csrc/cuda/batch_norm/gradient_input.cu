@@ -54,15 +54,15 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks<T, kSmooth>)
 template <class T, bool kSmooth>
 void launch_input(const Device& device, const BatchNormBackward& args) {
   using A = Compute<T>;
-  const auto launch = [&](const Plan& plan, auto tag) {
+  const auto launch = [&](Plan plan, auto tag) {
     using Walk = typename decltype(tag)::type;
-    device.launch("BatchNorm backward", input_kernel<Walk, kSmooth>,
-                  {plan.blocks(), plan.threads, Walk::entries(plan) * sizeof(Coefficients<A>)},
-                  plan, args, static_cast<A>(args.slope));
+    const auto kernel = input_kernel<Walk, kSmooth>;
+    const Grid grid = fill_gpu(device, plan, kernel, Walk::entries(plan) * sizeof(Coefficients<A>));
+    device.launch("BatchNorm backward", kernel, grid, plan, args, static_cast<A>(args.slope));
   };
   const bool aligned = pack_aligned<T>(args.input, args.grad_output, args.residual, args.grad_input,
                                        args.grad_residual);
-  visit_plan<T, Purpose::kWrite, kSmooth>(device, args.shape, aligned, launch);
+  visit_plan<T, Purpose::kWrite>(args.shape, aligned, launch);
 }
 
 }  // namespace

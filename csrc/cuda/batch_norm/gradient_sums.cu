@@ -9,6 +9,7 @@ namespace {
 // Of g, and of g * (x - center).
 template <class A>
 struct alignas(2 * sizeof(A)) Sums {
+  using Scalar = A;
   A plain, centered;
 
   DN_DEVICE void add(const Sums& other) { plain += other.plain, centered += other.centered; }
@@ -71,10 +72,9 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks<T, kSmooth>)
   }
 
   if constexpr (Walk::kPlanes) {
-    Sums<double> total{};
 #pragma unroll
-    for (int lane = 0; lane < kLanes<T>; ++lane) total.add(sums[lane].total());
-    reduction.submit(walk, total);
+    for (int lane = 1; lane < kLanes<T>; ++lane) sums[0].add(sums[lane]);
+    reduction.submit(walk, sums[0]);
   } else {
     reduction.submit(walk, sums);
   }
@@ -85,18 +85,19 @@ void launch_sums(const Device& device, const BatchNormBackward& args, double* gr
   using A = Compute<T>;
   const SaveSums<A> save{args.mean,  args.variance, args.grad_weight, args.grad_bias,
                          grad_means, args.eps,      args.shape};
-  const auto launch = [&](const Plan& plan, auto tag) {
+  const auto launch = [&](Plan plan, auto tag) {
     using Walk = typename decltype(tag)::type;
-    const SumsReduction<Walk> reduction(device, plan, save);
+    const auto kernel = sums_kernel<Walk, kSmooth>;
     const size_t shared =
         SumsReduction<Walk>::kSharedBytes + Walk::entries(plan) * sizeof(Affine<A>);
-    device.launch("BatchNorm gradient sums", sums_kernel<Walk, kSmooth>,
-                  {plan.blocks(), plan.threads, shared}, plan, args, static_cast<A>(args.slope),
+    const Grid grid = fill_gpu(device, plan, kernel, shared);
+    const SumsReduction<Walk> reduction(device, plan, save);
+    device.launch("BatchNorm gradient sums", kernel, grid, plan, args, static_cast<A>(args.slope),
                   reduction);
     reduction.merge(device, plan);
   };
   const bool aligned = pack_aligned<T>(args.input, args.grad_output, args.residual);
-  visit_plan<T, Purpose::kReduce, kSmooth>(device, args.shape, aligned, launch);
+  visit_plan<T, Purpose::kReduce>(args.shape, aligned, launch);
 }
 
 }  // namespace

@@ -61,7 +61,7 @@ int choose_passes_per_block(int64_t passes, int64_t groups, int64_t wave) {
 
 }  // namespace
 
-Plan make_plan(const Shape& shape, int lanes, bool aligned, int64_t resident) {
+Plan make_plan(const Shape& shape, int lanes, bool aligned) {
   Plan plan{};
   plan.shape = shape;
   plan.numel = shape.numel();
@@ -71,9 +71,12 @@ Plan make_plan(const Shape& shape, int lanes, bool aligned, int64_t resident) {
   if (groups > INT_MAX) throw std::length_error("too many channels for the CUDA kernels");
   plan.groups = static_cast<unsigned>(groups);
   plan.passes = round_up(plan.passes, kPassesPerStep);
-  plan.passes_per_block = choose_passes_per_block(plan.passes, groups, resident / plan.threads);
-  plan.splits = static_cast<unsigned>(ceil_div(plan.passes, plan.passes_per_block));
   return plan;
+}
+
+void split_groups(Plan& plan, int64_t resident) {
+  plan.passes_per_block = choose_passes_per_block(plan.passes, plan.groups, resident);
+  plan.splits = static_cast<unsigned>(ceil_div(plan.passes, plan.passes_per_block));
 }
 
 }  // namespace dnnl_norm::gpu

@@ -36,11 +36,12 @@ struct Plan {
   // What one pass covers. Columns: `rows` by `columns` packs. Planes: `rows` planes, and `columns`
   // elements more.
   int rows, columns;
-
-  int64_t blocks() const { return int64_t{groups} * splits; }
 };
 
-// `resident` is how many threads of the kernel the whole GPU holds at once.
-Plan make_plan(const Shape& shape, int lanes, bool aligned, int64_t resident);
+// All but `splits` and `passes_per_block`, which depend on the kernel.
+Plan make_plan(const Shape& shape, int lanes, bool aligned);
+
+// Sets those two. `resident` is how many of the kernel's blocks the whole GPU holds at once.
+void split_groups(Plan& plan, int64_t resident);
 
 }  // namespace dnnl_norm::gpu

@@ -1,38 +1,39 @@
 // Merges what threads have summed into a total per channel, in an order that the plan fixes.
 //
-// A `Total` is a struct of doubles that starts empty and has add(other). `Finish` is called once
-// per channel, as finish(channel, total).
+// An `Item` is what a thread keeps, in the compute type, and a block merges its items in that type:
+// most GPUs are 64 times slower in double. A `Total`, which item.total() gives, is in double, and
+// merges blocks. Both are structs of their `Scalar` that start empty and have add(other). `Finish`
+// is called once per channel, as finish(channel, total).
 #pragma once
 
 #include "cuda/batch_norm/walk.cuh"
 
 namespace dnnl_norm::gpu {
 
-template <class Total>
-DN_DEVICE Total shuffle_down(const Total& total, int distance) {
+template <class Sum>
+DN_DEVICE Sum shuffle_down(const Sum& sum, int distance) {
+  using Scalar = typename Sum::Scalar;
   struct Fields {
-    double values[sizeof(Total) / sizeof(double)];
+    Scalar values[sizeof(Sum) / sizeof(Scalar)];
   };
-  auto fields = bit_cast<Fields>(total);
+  auto fields = bit_cast<Fields>(sum);
 #pragma unroll
-  for (double& value : fields.values) value = __shfl_down_sync(kWholeWarp, value, distance);
-  return bit_cast<Total>(fields);
+  for (Scalar& value : fields.values) value = __shfl_down_sync(kWholeWarp, value, distance);
+  return bit_cast<Sum>(fields);
 }
 
-// The block's total, in thread 0. `staged` has room for one per warp.
-template <class Total>
-DN_DEVICE Total block_total(Total total, Total* staged) {
+// The sum of a block's items or totals, in thread 0. `staged` has room for one per warp.
+template <class Sum>
+DN_DEVICE Sum block_sum(Sum sum, Sum* staged) {
 #pragma unroll 1
-  for (int distance = kWarp / 2; distance > 0; distance /= 2) {
-    total.add(shuffle_down(total, distance));
-  }
-  if (threadIdx.x % kWarp == 0) staged[threadIdx.x / kWarp] = total;
+  for (int distance = kWarp / 2; distance > 0; distance /= 2) sum.add(shuffle_down(sum, distance));
+  if (threadIdx.x % kWarp == 0) staged[threadIdx.x / kWarp] = sum;
   __syncthreads();
   if (threadIdx.x == 0) {
 #pragma unroll 1
-    for (unsigned warp = 1; warp < blockDim.x / kWarp; ++warp) total.add(staged[warp]);
+    for (unsigned warp = 1; warp < blockDim.x / kWarp; ++warp) sum.add(staged[warp]);
   }
-  return total;
+  return sum;
 }
 
 // A block per channel. The partial totals form a tensor of this shape.
@@ -46,12 +47,11 @@ __global__ void __launch_bounds__(kThreads)
   for (unsigned i = threadIdx.x; i < count; i += blockDim.x) {
     total.add(partials[(i / inner * shape.channels + blockIdx.x) * inner + i % inner]);
   }
-  total = block_total(total, shared_memory<Total>());
+  total = block_sum(total, shared_memory<Total>());
   if (threadIdx.x == 0) finish(blockIdx.x, total);
 }
 
-// Where a reducing kernel's blocks hand in their results. `Item` is what a thread keeps for one
-// lane, in the compute type, and has total().
+// Where a reducing kernel's blocks hand in their results.
 template <class Walk, class Item, class Finish>
 class Reduction {
   using Total = decltype(Item{}.total());
@@ -61,8 +61,7 @@ class Reduction {
  public:
   // How much shared memory `submit` uses, from its start.
   static constexpr size_t kSharedBytes =
-      Walk::kPlanes ? kThreads / kWarp * sizeof(Total)
-                    : kThreads * sizeof(Total) + kItems * kPitch * sizeof(Item);
+      sizeof(Item) * (Walk::kPlanes ? kThreads / kWarp : kThreads + kItems * kPitch);
 
   Reduction(const Device& device, const Plan& plan, const Finish& finish) : finish_(finish) {
     if (Walk::kPlanes && plan.splits == 1) return;  // Each block can finish its own channel.
@@ -79,10 +78,11 @@ class Reduction {
                   finish_);
   }
 
-  // For planes: the thread's total.
-  DN_DEVICE void submit(const Walk& walk, Total total) const {
-    total = block_total(total, shared_memory<Total>());
+  // For planes: the thread's one item.
+  DN_DEVICE void submit(const Walk& walk, Item item) const {
+    item = block_sum(item, shared_memory<Item>());
     if (threadIdx.x != 0) return;
+    const Total total = item.total();
     if (partials_) {
       partials_[blockIdx.x] = total;
     } else {
@@ -93,8 +93,8 @@ class Reduction {
   // For columns: an item per lane. Several threads share each entry's rows, then one adds theirs.
   DN_DEVICE void submit(const Walk& walk, const Item (&items)[kItems]) const {
     const Plan& plan = walk.plan;
-    Total* slices = shared_memory<Total>();
-    Item* staged = reinterpret_cast<Item*>(slices + kThreads);
+    Item* slices = shared_memory<Item>();
+    Item* staged = slices + kThreads;
 #pragma unroll
     for (int lane = 0; lane < kItems; ++lane) staged[lane * kPitch + threadIdx.x] = items[lane];
     __syncthreads();
@@ -102,21 +102,19 @@ class Reduction {
     const int entries = Walk::entries(plan), sharers = kThreads / entries;
     const int entry = threadIdx.x % entries, slice = threadIdx.x / entries;
     const Item* column = staged + entry % kItems * kPitch + entry / kItems;
-    Total total{};
+    Item sum{};
     if (slice < sharers) {
 #pragma unroll 2
-      for (int row = slice; row < plan.rows; row += sharers) {
-        total.add(column[row * plan.columns].total());
-      }
+      for (int row = slice; row < plan.rows; row += sharers) sum.add(column[row * plan.columns]);
     }
-    slices[threadIdx.x] = total;
+    slices[threadIdx.x] = sum;
     __syncthreads();
 
     const int64_t position = walk.strip_start() + entry;
     if (slice != 0 || position >= plan.width) return;
 #pragma unroll 1
-    for (int other = 1; other < sharers; ++other) total.add(slices[other * entries + entry]);
-    partials_[walk.split * plan.width + position] = total;
+    for (int other = 1; other < sharers; ++other) sum.add(slices[other * entries + entry]);
+    partials_[walk.split * plan.width + position] = sum.total();
   }
 
  private:

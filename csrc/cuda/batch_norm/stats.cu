@@ -9,6 +9,7 @@ namespace {
 // `m2` is the sum of squared distances from the mean.
 template <class A>
 struct Moments {
+  using Scalar = double;
   double count, mean, m2;
 
   DN_DEVICE void add(const Moments& other) {
@@ -21,12 +22,30 @@ struct Moments {
   }
 };
 
-// What a thread hands in: the mean is pivot + offset.
+// The moments of a part of one block, in A. The mean is pivot + offset.
 template <class A>
 struct alignas(16) Summary {
+  using Scalar = A;
+  // `m2` is kept in this unit, so that a block's overflows no sooner than one thread's.
+  static constexpr A kUnit = kThreads;
   A count, pivot, offset, m2;
 
-  DN_DEVICE Moments<A> total() const { return {count, double{pivot} + offset, m2}; }
+  static DN_DEVICE Summary of_thread(A count, A pivot, A offset, A m2) {
+    return {count, pivot, offset, m2 * (1 / kUnit)};
+  }
+
+  // Both parts are measured from this one's pivot, which then moves to their mean. So rounding goes
+  // with the distance between the parts, however large their means are.
+  DN_DEVICE void add(const Summary& other) {
+    const A sum = count + other.count, share = quick_divide(other.count, sum);
+    const A delta = (other.pivot - pivot) + (other.offset - offset);
+    const A moved = fused(delta, share, offset), center = pivot + moved;
+    const Summary both{sum, center, moved - (center - pivot),
+                       fused(delta * share, delta * (count * (1 / kUnit)), m2 + other.m2)};
+    if (other.count != 0) *this = count == 0 ? other : both;
+  }
+
+  DN_DEVICE Moments<A> total() const { return {count, double{pivot} + offset, double{m2} * kUnit}; }
 };
 
 // For lanes of different channels. Welford's update, on distances from the first value seen. The
@@ -60,7 +79,9 @@ class ColumnMoments {
   DN_DEVICE const auto& finish() {
 #pragma unroll
     for (int lane = 0; lane < kLanes<T>; ++lane) {
-      lanes_[lane].count = lane < last_size_ || rows_ == 0 ? rows_ : rows_ - 1;
+      Summary<A>& s = lanes_[lane];
+      const A count = lane < last_size_ || rows_ == 0 ? rows_ : rows_ - 1;
+      s = Summary<A>::of_thread(count, s.pivot, s.offset, s.m2);
     }
     return lanes_;
   }
@@ -99,10 +120,10 @@ class PlaneMoments {
     squares_ += fused(-moved, old_sum + sum_, squares);
   }
 
-  DN_DEVICE Moments<A> finish() const {
+  DN_DEVICE Summary<A> finish() const {
     const A count = static_cast<A>(count_), offset = quick_divide(sum_, count);
-    return count_ ? Summary<A>{count, center_, offset, fused(-offset, sum_, squares_)}.total()
-                  : Moments<A>{};
+    return count_ ? Summary<A>::of_thread(count, center_, offset, fused(-offset, sum_, squares_))
+                  : Summary<A>{};
   }
 
  private:
@@ -174,15 +195,15 @@ template <class T>
 void launch_stats(const Device& device, const BatchNormForward& args) {
   const SaveStats save{args.stats, args.running_mean, args.running_variance, args.momentum,
                        args.shape};
-  const auto launch = [&](const Plan& plan, auto tag) {
+  const auto launch = [&](Plan plan, auto tag) {
     using Walk = typename decltype(tag)::type;
+    const auto kernel = stats_kernel<Walk>;
+    const Grid grid = fill_gpu(device, plan, kernel, StatsReduction<Walk>::kSharedBytes);
     const StatsReduction<Walk> reduction(device, plan, save);
-    device.launch("BatchNorm statistics", stats_kernel<Walk>,
-                  {plan.blocks(), plan.threads, StatsReduction<Walk>::kSharedBytes}, plan,
-                  args.input, reduction);
+    device.launch("BatchNorm statistics", kernel, grid, plan, args.input, reduction);
     reduction.merge(device, plan);
   };
-  visit_plan<T, Purpose::kReduce>(device, args.shape, pack_aligned<T>(args.input), launch);
+  visit_plan<T, Purpose::kReduce>(args.shape, pack_aligned<T>(args.input), launch);
 }
 
 }  // namespace

@@ -245,8 +245,9 @@ class Batch {
   bool whole_;
 };
 
-// Three blocks of four loads per thread keep 48 KB in flight on each multiprocessor, and leave a
-// thread 80 registers. `kHeavy` kernels need more.
+// The fewest blocks that the compiler must leave room for on a multiprocessor. Three blocks of four
+// loads per thread keep 48 KB in flight, and leave a thread 80 registers. `kHeavy` kernels need
+// more.
 template <class T, bool kHeavy = false>
 inline constexpr int kResidentBlocks = kHeavy || sizeof(T) == 8 ? 2 : 3;
 
@@ -255,13 +256,19 @@ struct Tag {
   using type = T;
 };
 
-// Calls visit(plan, Tag<the walk that the plan calls for>).
-template <class T, Purpose kPurpose, bool kHeavy = false, class Visit>
-void visit_plan(const Device& device, const Shape& shape, bool aligned, Visit visit) {
-  const int resident = device.multiprocessors() * kResidentBlocks<T, kHeavy> * kThreads;
-  const Plan plan = make_plan(shape, kLanes<T>, aligned, resident);
+// Calls visit(plan, Tag<the walk that the plan calls for>). The plan still needs `fill_gpu`.
+template <class T, Purpose kPurpose, class Visit>
+void visit_plan(const Shape& shape, bool aligned, Visit visit) {
+  const Plan plan = make_plan(shape, kLanes<T>, aligned);
   plan.planes ? visit(plan, Tag<PlaneWalk<T, kPurpose>>{})
               : visit(plan, Tag<ColumnWalk<T, kPurpose>>{});
+}
+
+// Completes `plan` for as many blocks of `kernel` as the GPU holds, and returns their grid.
+template <class Kernel>
+Grid fill_gpu(const Device& device, Plan& plan, Kernel kernel, size_t shared_bytes) {
+  split_groups(plan, device.resident_blocks(kernel, plan.threads, shared_bytes));
+  return {int64_t{plan.groups} * plan.splits, plan.threads, shared_bytes};
 }
 
 }  // namespace dnnl_norm::gpu

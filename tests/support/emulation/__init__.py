@@ -14,6 +14,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
+from filelock import FileLock
+
 from torch_dnnl_norm import _library
 
 from support import ROOT
@@ -29,6 +31,7 @@ SANITIZERS = [
     "-fsanitize=address,alignment,signed-integer-overflow,shift",
     "-fno-sanitize-recover=all",
 ]
+RENAME_ENTRY = "-Ddnnl_norm_backend=dnnl_norm_cuda_backend"  # runtime.cpp wraps it.
 LIBRARY_VARIABLE = "DNNL_NORM_EMULATOR"
 _Observer = ctypes.CFUNCTYPE(None, ctypes.c_uint, ctypes.c_uint)
 
@@ -52,15 +55,18 @@ class Gpu(NamedTuple):
     multiprocessors: int = 2
     threads_per_block: int = 1024
     outermost_blocks: int = 0  # If not 0, only this many blocks at each end of a grid run.
+    resident_threads: int = 768  # Of any kernel, on one multiprocessor.
+    has_code: bool = True  # If not, the kernels were built for other GPUs.
 
 
 def _cached(name: str, key: list, make) -> Path:
     """The file that make(path) writes, kept under a hash of `key`. Safe across processes."""
     path = CACHE / f"{hashlib.sha256(repr(key).encode()).hexdigest()[:20]}-{name}"
-    if not path.exists():
-        unfinished = path.with_name(f"{os.getpid()}-{path.name}")
-        make(unfinished)
-        unfinished.replace(path)
+    with FileLock(f"{path}.lock"):  # A second worker waits, and does not compile it again.
+        if not path.exists():
+            unfinished = path.with_name(f"unfinished-{path.name}")
+            make(unfinished)
+            unfinished.replace(path)
     return path
 
 
@@ -71,16 +77,24 @@ def _run(*command: object, cwd: Path | None = None) -> str:
     return done.stdout
 
 
-def _compile(tree: Path, source: Path, flags: list[str]) -> Path:
-    command = [*FLAGS, *flags, "-I.", "-Iinclude", "-x", "c++", source.relative_to(tree)]
-    # Keyed on the preprocessed text, so a mutation recompiles only the files that it reaches.
-    key = [
-        _run("--version"),
-        flags,
-        FLAGS,
-        _run(*command, "-E", "-fno-working-directory", cwd=tree),
-    ]
-    return _cached(f"{source.stem}.o", key, lambda to: _run(*command, "-c", "-o", to, cwd=tree))
+@functools.cache
+def _compiler_version() -> str:
+    return _run("--version")
+
+
+def _command(source: str, flags: list[str]) -> list[str]:
+    return [*FLAGS, *flags, "-I.", "-Iinclude", "-x", "c++", source]
+
+
+def _preprocess(tree: Path, source: str) -> str:
+    return _run(*_command(source, ["-E", "-P"]), cwd=tree)
+
+
+def _compile(tree: Path, source: str, text: str, flags: list[str]) -> Path:
+    command = _command(source, flags)
+    key = [_compiler_version(), command, text]
+    name = f"{Path(source).stem}.o"
+    return _cached(name, key, lambda to: _run(*command, "-c", "-o", to, cwd=tree))
 
 
 @functools.cache
@@ -88,20 +102,29 @@ def build(*, sanitize: bool = False, mutation: Mutation | None = None) -> Path:
     """Returns a library that exports dnnl_norm_backend, as the real one does."""
     CACHE.mkdir(parents=True, exist_ok=True)
     sanitizers = SANITIZERS if sanitize else []
-    flags = ["-O1", "-g1", *sanitizers] if sanitize else ["-O2"]
-    with tempfile.TemporaryDirectory() as folder:
+    flags = [RENAME_ENTRY, *(["-O1", "-g1", *sanitizers] if sanitize else ["-O2"])]
+    jobs = int(os.environ.get("MAX_JOBS") or os.cpu_count() or 1)
+    with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(jobs) as pool:
         tree = Path(folder)
         for part in (ROOT / "csrc/common", ROOT / "csrc/cuda", HERE / "include"):
             shutil.copytree(part, tree / part.name)
-        (tree / "cuda/stream.cpp").unlink()  # It needs torch. The runtime stands in for it.
-        runtime = Path(shutil.copy(HERE / "runtime.cpp", tree))
+        shutil.copy(HERE / "runtime.cpp", tree)
+        paths = sorted([*tree.glob("cuda/**/*.cu"), *tree.glob("cuda/**/*.cpp")])
+        sources = [str(path.relative_to(tree)) for path in paths]
+        preprocess = functools.partial(_preprocess, tree)
+        texts = originals = list(pool.map(preprocess, sources))
         if mutation:
             target = tree / "cuda" / mutation.file
             target.write_text(mutation.apply(target.read_text()))
-        sources = sorted([*tree.glob("cuda/**/*.cu"), *tree.glob("cuda/**/*.cpp")])
-        with ThreadPoolExecutor(int(os.environ.get("MAX_JOBS") or os.cpu_count() or 1)) as pool:
-            objects = list(pool.map(lambda source: _compile(tree, source, flags), sources))
-        objects.append(_compile(tree, runtime, ["-O2"]))
+            texts = list(pool.map(preprocess, sources))
+
+        def compile_kernels(source: str, text: str, original: str) -> Path:
+            # A mutation recompiles only the files that it reaches, and they run too briefly to
+            # repay the optimizer.
+            return _compile(tree, source, text, flags if text == original else [*flags, "-O0"])
+
+        objects = list(pool.map(compile_kernels, sources, texts, originals))
+        objects.append(_compile(tree, "runtime.cpp", preprocess("runtime.cpp"), ["-O2"]))
     return _cached(
         "kernels.so", objects, lambda to: _run("-shared", *sanitizers, *objects, "-o", to)
     )
@@ -127,7 +150,8 @@ def emulate(library: Path | None = None, *, seed: int = 0, **gpu: int) -> Iterat
     library = library or Path(os.environ.get(LIBRARY_VARIABLE) or build())
     launches = []
     observer = _Observer(lambda *grid: launches.append(grid))
-    ctypes.CDLL(str(library)).dnnl_norm_emulate(*Gpu(**gpu), ctypes.c_uint(seed), observer)
+    fields = (ctypes.c_int * len(Gpu._fields))(*Gpu(**gpu))
+    ctypes.CDLL(str(library)).dnnl_norm_emulate(fields, ctypes.c_uint(seed), observer)
     _library.use_kernels(library)
     try:
         yield launches

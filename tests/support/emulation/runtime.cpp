@@ -14,7 +14,9 @@
 #include <vector>
 
 #include "common/backend.h"
-#include "cuda/stream.h"
+
+// The kernels' own dnnl_norm_backend, which the build renames.
+DN_EXPORT const dnnl_norm::Backend* dnnl_norm_cuda_backend();
 
 // Present only under AddressSanitizer. This file is not instrumented, since it switches stacks.
 extern "C" __attribute__((weak, visibility("default"))) void __asan_poison_memory_region(
@@ -33,7 +35,7 @@ constexpr size_t kMostSharedBytes = 48 << 10, kStackBytes = 64 << 10;
 
 // Mirrors Gpu in __init__.py.
 struct Gpu {
-  int multiprocessors, threads_per_block, outermost_blocks;
+  int multiprocessors, threads_per_block, outermost_blocks, resident_threads, has_code;
 } gpu;
 
 void (*observer)(unsigned blocks, unsigned threads);
@@ -48,8 +50,6 @@ namespace dnnl_norm::gpu {
 
 // Twice the limit, so that the sanitizer sees an overrun of even the largest request.
 alignas(16) uint4 shared_storage[2 * kMostSharedBytes / sizeof(uint4)];
-
-cudaStream_t current_stream(int) { return &the_stream; }
 
 }  // namespace dnnl_norm::gpu
 
@@ -160,6 +160,13 @@ void fence_shared_memory(size_t bytes) {
   __asan_unpoison_memory_region(storage, bytes);
 }
 
+// The operators take these tensors for the CPU's, and so lend no stream.
+template <auto kEntry, class Arguments>
+void on_the_stream(dnnl_norm::Context& context, const Arguments& arguments) {
+  context.stream = &the_stream;
+  (dnnl_norm_cuda_backend()->*kEntry)(context, arguments);
+}
+
 }  // namespace
 
 void fail(cudaError_t error) {
@@ -177,9 +184,15 @@ uint64_t shuffle_down(unsigned mask, uint64_t value, unsigned distance) {
   return lane + distance < kWarp ? values[lane + distance] : value;
 }
 
+cudaError_t occupancy(int* blocks, int threads) {
+  *blocks = gpu.resident_threads / threads;
+  return gpu.has_code ? cudaSuccess : cudaErrorNoKernelImageForDevice;
+}
+
 cudaError_t launch(const cudaLaunchConfig_t& config, void (*thread)(void*), void* closure) {
   const std::lock_guard lock(launching);
   const unsigned blocks = config.gridDim.x, threads = config.blockDim.x;
+  if (!gpu.has_code) return cudaErrorNoKernelImageForDevice;
   if (config.stream != &the_stream) return cudaErrorInvalidResourceHandle;
   if (config.dynamicSmemBytes > kMostSharedBytes) return cudaErrorInvalidValue;
   if (blocks == 0 || blocks > INT_MAX || threads == 0 || threads % kWarp != 0 ||
@@ -209,6 +222,8 @@ const char* cudaGetErrorString(cudaError_t error) {
       return "invalid configuration argument";
     case cudaErrorInvalidResourceHandle:
       return "not the current stream";
+    case cudaErrorNoKernelImageForDevice:
+      return "no kernel image is available for execution on the device";
     case cudaErrorMisalignedAddress:
       return "misaligned address";
     case cudaErrorLaunchFailure:
@@ -230,10 +245,18 @@ cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t bytes, cudaMemcpy
   return cudaSuccess;
 }
 
-DN_EXPORT void dnnl_norm_emulate(int multiprocessors, int threads_per_block, int outermost_blocks,
-                                 unsigned seed, decltype(observer) on_launch) {
+DN_EXPORT const dnnl_norm::Backend* dnnl_norm_backend() {
+  using dnnl_norm::Backend, emulation::on_the_stream;
+  static constexpr Backend kBackend{on_the_stream<&Backend::batch_norm_forward>,
+                                    on_the_stream<&Backend::batch_norm_backward>,
+                                    on_the_stream<&Backend::merge>, on_the_stream<&Backend::lrn>};
+  static_assert(sizeof(Backend) == 4 * sizeof(void*), "an entry is missing here");
+  return &kBackend;
+}
+
+DN_EXPORT void dnnl_norm_emulate(const int* fields, unsigned seed, decltype(observer) on_launch) {
   const std::lock_guard lock(launching);
-  gpu = {multiprocessors, threads_per_block, outermost_blocks};
+  memcpy(&gpu, fields, sizeof(gpu));
   order.seed(seed);
   observer = on_launch;
 }

@@ -22,6 +22,7 @@ enum cudaError_t {
   cudaErrorInvalidValue,
   cudaErrorInvalidConfiguration,
   cudaErrorInvalidResourceHandle,
+  cudaErrorInvalidDeviceFunction,
   cudaErrorNoKernelImageForDevice,
   cudaErrorMisalignedAddress,
   cudaErrorLaunchFailure,
@@ -46,6 +47,7 @@ extern dim3 threadIdx, blockIdx, blockDim, gridDim;
 namespace emulation {
 
 cudaError_t launch(const cudaLaunchConfig_t& config, void (*thread)(void*), void* closure);
+cudaError_t occupancy(int* blocks, int threads);
 void barrier(int line);
 uint64_t shuffle_down(unsigned mask, uint64_t value, unsigned distance);
 void fail(cudaError_t error);
@@ -116,6 +118,12 @@ inline cudaError_t cudaGetLastError() { return cudaSuccess; }  // Each call retu
 cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int device);
 cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t bytes, cudaMemcpyKind kind,
                             cudaStream_t stream);
+
+template <class Kernel>
+cudaError_t cudaOccupancyMaxActiveBlocksPerMultiprocessor(int* blocks, Kernel, int threads,
+                                                          size_t) {
+  return emulation::occupancy(blocks, threads);
+}
 
 template <class... Parameters, class... Arguments>
 cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t* config, void (*kernel)(Parameters...),
