@@ -2,6 +2,9 @@
 #     make gpu-check PYTHON=/path/to/python
 # Each stage also runs alone. The last three use what gpu-build left.
 
+# A checkout is built for this machine's GPUs, or for one if it has none: each takes a minute or two.
+export TORCH_CUDA_ARCH_LIST ?= $(if $(shell nvidia-smi -L 2>/dev/null | grep ^GPU),native,9.0)
+
 PYTHON ?= python3
 COMPUTE_SANITIZER ?= compute-sanitizer
 GPU_PYTHON = "$$($(PYTHON) -c 'import sys; print(sys.executable)')"

@@ -1,5 +1,6 @@
 """Builds the operator library, a CPU kernel library per instruction set, and the CUDA kernels."""
 
+import copy
 import os
 import platform
 import re
@@ -20,6 +21,7 @@ FLAGS = ["-O2", "-g0", "-fvisibility=hidden", "-fvisibility-inlines-hidden"]
 KERNEL_FLAGS = ["-ftree-vectorize", "-ffp-contract=off", "-fno-math-errno", "-fno-trapping-math"]
 EXTRA_KERNEL_FLAGS = os.environ.get("DNNL_NORM_FLAGS", "").split()  # For sanitizers.
 CUDA_FLAGS = ["-O3", "-fmad=false", "-Xcompiler=-fvisibility=hidden"]
+EXTRA_CUDA_FLAGS = os.environ.get("DNNL_NORM_NVCC_FLAGS", "").split()
 AVX2 = ["-mavx2", "-mfma", "-mf16c"]
 AVX512 = [*AVX2, "-mbmi2", "-mavx512f", "-mavx512bw", "-mavx512vl", "-mavx512dq"]
 X86_FLAGS = {"avx2": AVX2, "avx512": AVX512}
@@ -84,6 +86,20 @@ def find_cuda_toolkit(torch_cuda: str | None) -> Path | None:
     return None
 
 
+def default_architectures(toolkit: Path) -> str:
+    """Those that torch was built for and nvcc knows, and PTX for the GPUs that come after."""
+    import torch
+
+    command = [toolkit / "bin/nvcc", "--list-gpu-arch"]
+    known = re.findall(r"compute_(\d+)", subprocess.check_output(command, text=True))
+    # torch.cuda.get_arch_list() is empty where no GPU is visible, as in a container's build.
+    wanted = re.findall(r"_(\d+)", torch._C._cuda_getArchFlags() or "")
+    numbers = sorted(map(int, set(known) & set(wanted)))
+    if not numbers:
+        sys.exit("nvcc knows none of the GPUs that torch was built for: set TORCH_CUDA_ARCH_LIST")
+    return ";".join(f"{number // 10}.{number % 10}" for number in numbers) + "+PTX"
+
+
 def extension_options() -> dict:
     import torch
 
@@ -92,8 +108,8 @@ def extension_options() -> dict:
     toolkit = find_cuda_toolkit(torch.version.cuda)
     if toolkit:
         os.environ["CUDA_HOME"] = str(toolkit)  # Read when cpp_extension is imported.
-        if not os.environ.get("TORCH_CUDA_ARCH_LIST") and not torch.cuda.is_available():
-            os.environ["TORCH_CUDA_ARCH_LIST"] = "8.0;9.0+PTX"
+        if not os.environ.get("TORCH_CUDA_ARCH_LIST"):
+            os.environ["TORCH_CUDA_ARCH_LIST"] = default_architectures(toolkit)
     from torch.utils.cpp_extension import BuildExtension, CppExtension, CUDAExtension
 
     # Without OpenMP, at::parallel_for is silently serial.
@@ -119,23 +135,26 @@ def extension_options() -> dict:
         for isa, flags in isa_flags.items()
     ]
     if toolkit:
-        extensions.append(
-            CUDAExtension(
-                **library("cuda", "csrc/cuda/**/*.cu", "csrc/cuda/**/*.cpp"),
-                extra_compile_args={"cxx": FLAGS, "nvcc": CUDA_FLAGS},
-            )
+        kernels = CUDAExtension(
+            **library("cuda", "csrc/cuda/**/*.cu", "csrc/cuda/**/*.cpp"),
+            extra_compile_args={"cxx": FLAGS, "nvcc": [*CUDA_FLAGS, *EXTRA_CUDA_FLAGS]},
         )
+        kernels.libraries = ["cudart"]  # It uses nothing of torch's.
+        extensions.insert(1, kernels)  # The slowest to compile, so it should start early.
 
     class Build(BuildExtension):
+        def finalize_options(self) -> None:
+            super().finalize_options()
+            # ninja runs a compiler per core, but no library has the sources to keep many busy.
+            if self.parallel is None and "MAX_JOBS" not in os.environ:
+                self.parallel = (os.cpu_count() or 1) // 4
+
         def build_extension(self, extension: Extension) -> None:
             # The CPU libraries share their sources, so each needs its own folder of objects.
-            shared = self.build_temp
-            self.build_temp = str(ROOT / "build" / "objects" / torch.__version__ / extension.name)
-            self.force = True  # ninja knows what is stale; setuptools misses a change of torch.
-            try:
-                super().build_extension(extension)
-            finally:
-                self.build_temp = shared
+            own = copy.copy(self)  # Other threads are building the other libraries.
+            own.build_temp = str(ROOT / "build" / "objects" / torch.__version__ / extension.name)
+            own.force = True  # ninja knows what is stale; setuptools misses a change of torch.
+            super(Build, own).build_extension(extension)
 
         def run(self) -> None:
             in_place = self.inplace

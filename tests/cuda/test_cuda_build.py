@@ -1,13 +1,11 @@
 """What nvcc makes of the kernels, and when and for which GPUs setup.py calls it."""
 
-import ast
 import os
 import re
 import shutil
 import struct
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -21,18 +19,42 @@ needs_nvcc = pytest.mark.skipif(
     not (shutil.which("nvcc") and dn.info().cuda), reason="needs nvcc and a build with CUDA kernels"
 )
 
+# Its array is indexed at run time, and so lives on the stack.
+KERNEL = """__global__ void kernel(int* p) {
+  int a[64];
+  for (int i = 0; i < 64; ++i) a[p[i] % 64] = i;
+  *p = a[p[64] % 64];
+}"""
 
-def architectures(library):
-    """Reads the headers of the fat binaries that nvcc embeds."""
-    data, found = library.read_bytes(), set()
+
+def images(library):
+    """The name and bytes of each image in the fat binaries that nvcc embeds."""
+    data = library.read_bytes()
     for match in re.finditer(re.escape(struct.pack("<IHH", 0xBA55ED50, 1, 16)), data):
         at = match.end() + 8
         end = at + struct.unpack_from("<Q", data, match.end())[0]
         while at < end:
             kind, header, payload, number = struct.unpack_from("<H2xIQ12xI", data, at)
-            found.add(f"{'compute' if kind == 1 else 'sm'}_{number}")
             at += header + payload
-    return found
+            yield f"{'compute' if kind == 1 else 'sm'}_{number}", data[at - payload : at]
+
+
+def architectures(library):
+    return {name for name, _ in images(library)}
+
+
+def stack_frames(library):
+    """The bytes of stack, spilled registers included, that each sm_90 function takes."""
+    for image in (image for name, image in images(library) if name == "sm_90"):
+        assert image.startswith(b"\x7fELF")
+        table, size, count, names_index = struct.unpack_from("<40xQ10xHHH", image)
+        sections = [struct.unpack_from("<I20xQQ", image, table + i * size) for i in range(count)]
+        for name, start, length in sections:
+            if image.startswith(b".nv.info\0", sections[names_index][1] + name):
+                # Records of format 4 and attribute 0x11 hold a symbol's number and its frame size.
+                records = image[start : start + length]
+                for frame in re.findall(rb"\x04\x11\x08\x00....(....)", records, re.DOTALL):
+                    yield int.from_bytes(frame, "little")
 
 
 @pytest.fixture
@@ -42,16 +64,16 @@ def build(tmp_path):
     for name in ("ops/ops.cpp", "python/eager.cpp", "cpu/cpu.cpp", "cuda/kernel.cu"):
         path = tmp_path / "csrc" / name
         path.parent.mkdir(parents=True)
-        path.write_text("__global__ void kernel() {}" if path.suffix == ".cu" else "int value;")
+        path.write_text(KERNEL if path.suffix == ".cu" else "int value;")
     (tmp_path / "torch_dnnl_norm").mkdir()
     (tmp_path / "setup.cfg").write_text("[options]\npackages = torch_dnnl_norm")
     ignored = "TORCH_CUDA_ARCH_LIST", "DNNL_NORM_CUDA"
     inherited = {name: value for name, value in os.environ.items() if name not in ignored}
 
-    def run(**settings):
-        command = [sys.executable, "setup.py", "build_ext", "--inplace"]
-        options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
-        done = subprocess.run(command, cwd=tmp_path, env=inherited | settings, **options)
+    def run(*options, **settings):
+        command = [sys.executable, "setup.py", "build_ext", "--inplace", *options]
+        capture = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+        done = subprocess.run(command, cwd=tmp_path, env=inherited | settings, **capture)
         built = {path.name.split(".")[0]: path for path in tmp_path.glob("torch_dnnl_norm/_lib/*")}
         return done, built
 
@@ -62,11 +84,14 @@ def build(tmp_path):
 def test_architectures_and_building_without_nvcc(build, tmp_path):
     done, built = build(CUDA_VISIBLE_DEVICES="")
     assert done.returncode == 0, done.stdout
-    assert architectures(built["cuda"]) == {"sm_80", "sm_90", "compute_90"}
+    torchs = {int(number) for number in re.findall(r"\d+", torch._C._cuda_getArchFlags())}
+    expected = {f"sm_{number}" for number in torchs} | {f"compute_{max(torchs)}"}
+    assert architectures(built["cuda"]) == expected
 
-    done, built = build(TORCH_CUDA_ARCH_LIST="8.6")
+    done, built = build("--parallel=4", TORCH_CUDA_ARCH_LIST="9.0")
     assert done.returncode == 0, done.stdout
-    assert architectures(built["cuda"]) == {"sm_86"}
+    assert architectures(built["cuda"]) == {"sm_90"}
+    assert min(stack_frames(built["cuda"])) >= 256
 
     done, built = build(CUDA_HOME=str(tmp_path), DNNL_NORM_CUDA="1")
     assert done.returncode != 0
@@ -80,28 +105,19 @@ def test_architectures_and_building_without_nvcc(build, tmp_path):
 
 
 @needs_nvcc
-@pytest.mark.gpu
-def test_default_architecture_is_the_visible_gpu(build):
-    done, built = build()
-    assert done.returncode == 0, done.stdout
-    assert "sm_{}{}".format(*torch.cuda.get_device_capability()) in architectures(built["cuda"])
+def test_sm_90_kernels_keep_everything_in_registers():
+    library = _library.find("cuda")
+    if "sm_90" not in architectures(library):
+        pytest.skip("needs a build for sm_90")
+    assert set(stack_frames(library)) == {0}
 
 
 @needs_nvcc
-def test_sm_90_kernels_keep_everything_in_registers(tmp_path):
-    flags = ast.literal_eval(re.search("CUDA_FLAGS = (.*)", (ROOT / "setup.py").read_text())[1])
-
-    def report(source):
-        command = ["nvcc", *flags, "-std=c++17", "-arch=sm_90", "-cubin", "-Xptxas=-v"]
-        command += ["--expt-relaxed-constexpr", "-Icsrc", source, "-o", tmp_path / source.stem]
-        return subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=True).stderr
-
-    with ThreadPoolExecutor(os.cpu_count()) as pool:
-        text = "".join(pool.map(report, ROOT.glob("csrc/cuda/**/*.cu")))
-    pattern = r"properties for (\S+)\s+(\d+) bytes stack frame, (\d+) bytes spill stores"
-    functions = re.findall(pattern, text)
-    assert len(functions) >= text.count("Compiling entry function") > 0
-    assert [name for name, stack, spills in functions if int(stack) or int(spills)] == []
+def test_kernels_use_nothing_of_torch():
+    command = ["readelf", "--wide", "--dynamic", "--dyn-syms", _library.find("cuda")]
+    linkage = subprocess.check_output(command, text=True)
+    assert "libcudart" in linkage
+    assert re.findall(r"libtorch\S*|libc10\S*|_ZNK?(?:3c10|2at|5torch)\S*", linkage) == []
 
 
 @needs_nvcc
