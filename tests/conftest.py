@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import torch_dnnl_norm as dn
-from torch_dnnl_norm import _library
+from torch_dnnl_norm._core import library as _library
 
 from support import emulation
 

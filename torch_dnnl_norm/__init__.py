@@ -1,12 +1,15 @@
 """Fast, fused BatchNorm and LRN for PyTorch, with oneDNN's semantics."""
 
 from . import _backend, functional, primitives
+from ._batch_norm.modules import BatchNorm1d, BatchNorm2d, BatchNorm3d
 from ._convert import convert, report, revert
-from ._enums import Algorithm, Flags, PropKind
-from ._library import info
-from ._modules import BatchNorm1d, BatchNorm2d, BatchNorm3d, LocalResponseNorm
+from ._core.enums import Algorithm, Flags, PropKind
+from ._core.library import info
+from ._lrn.modules import LocalResponseNorm
 from ._recompute import recompute
 from ._sync import SyncBatchNorm
+
+__version__ = "0.2.0"
 
 __all__ = [
     "Algorithm",

@@ -6,7 +6,7 @@ The sanitizers run this file too, so most of it is small.
 import pytest
 import torch
 
-from torch_dnnl_norm._library import ops
+from torch_dnnl_norm._core.library import ops
 
 from support.kernel_calls import EDGE_SHAPES, backward_into, forward_into, lrn_into
 from support.layer_checks import batch_variance, check_batch_norm, check_lrn

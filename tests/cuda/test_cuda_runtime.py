@@ -6,7 +6,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from torch_dnnl_norm import Algorithm, _library, _routing
+from torch_dnnl_norm import Algorithm
+from torch_dnnl_norm._core import library as _library
+from torch_dnnl_norm._core import routing as _routing
 from torch_dnnl_norm.functional import batch_norm, local_response_norm
 
 from support.marks import each_layout

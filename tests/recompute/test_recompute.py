@@ -316,7 +316,7 @@ def test_nothing_leaks_in_100_steps(x, backward, outside):
                 net(x).backward() if backward else net(x)
             assert not any(memory() is not None for memory in memories)
             outputs.clear()
-            block = dn._recompute.current()
+            block = dn._batch_norm.observer.current_observer()
             assert not block.recipes and len(block.kept) == 1  # That one is `x`.
     finally:
         gc.enable()

@@ -7,8 +7,8 @@ import torch.nn.functional as F
 from torch.autograd import forward_ad
 from torch.fx import Graph, Node
 
-from .._checks import FLOAT_DTYPES
-from .._library import HAS_CUDA, ops
+from .._core.checks import FLOAT_DTYPES
+from .._core.library import HAS_CUDA, ops
 from . import nodes
 from .nodes import argument, target, value
 

@@ -5,7 +5,8 @@ from typing import NamedTuple
 from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from .. import _modules
+from .._batch_norm import modules as _modules
+from .._lrn.modules import LocalResponseNorm
 from .adapter import Adapter
 from .classes import adapter_in_use, check_model, stock_class
 from .registry import adapter_for, listed_adapter
@@ -76,7 +77,7 @@ def _is_norm(module: nn.Module) -> bool:
 
 
 def _describe(name: str, norm: nn.Module, sites: list[Site], parent: nn.Module | None) -> Layer:
-    is_ours = isinstance(norm, _modules.FusedBatchNorm | _modules.LocalResponseNorm)
+    is_ours = isinstance(norm, _modules.FusedBatchNorm | LocalResponseNorm)
     if not is_ours and _active_adapter(norm) is None:
         return Layer(name, False, None, False, _why_not_converted(norm))
     if isinstance(norm, nn.LocalResponseNorm):

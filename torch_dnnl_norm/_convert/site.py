@@ -10,8 +10,8 @@ from typing import Any
 from torch import Tensor, nn
 from torch.nn.modules import module as _module
 
-from .. import _modules
-from .._routing import uses_kernels
+from .._batch_norm import modules as _modules
+from .._core.routing import uses_kernels
 from .._sync import SyncBatchNorm
 
 # (layer, input, residual, activation, negative_slope) -> the output, or NotImplemented for an

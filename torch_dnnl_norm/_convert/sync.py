@@ -10,11 +10,12 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.modules.lazy import LazyModuleMixin
 from torch.nn.utils.parametrize import is_parametrized
 
-from .._modules import FusedBatchNorm
-from .._sync.layer import SyncBatchNorm, run_sync_layer
+from .._batch_norm.modules import FusedBatchNorm
+from .._sync.layer import SyncBatchNorm
 from .adapter import Adapter
 from .classes import check_model, converted_class, stock_class
 from .site import RUNNERS, OwnSite
+from .torch_nn import _run_our_layer as run_sync_layer
 
 # What makes a layer of ours behave as a stock one.
 _AS_STOCK = {
@@ -94,3 +95,6 @@ def synchronize(model: Any, group: Any) -> nn.Module:
         layer.__class__ = cls
         layer.process_group = group
     return model
+
+
+SyncBatchNorm._synchronize = synchronize

@@ -9,33 +9,42 @@ from torch import Tensor, nn
 from torch.fx import Proxy
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from .. import _fx, _modules, functional
-from .._checks import FLOAT_DTYPES
-from .._routing import uses_kernels
+from .. import functional
+from .._batch_norm import modules as _modules
+from .._batch_norm.arguments import Epilogue
+from .._batch_norm.function import normalize
+from .._batch_norm.fx import path_of, trace_layer
+from .._batch_norm.layout import in_stock_layout
+from .._batch_norm.state import state_of
+from .._core.checks import FLOAT_DTYPES
+from .._core.routing import uses_kernels
 from .adapter import Adapter
 from .classes import stock_class
+from .fx import call_as
 from .site import RUNNERS, Site, activation_of, is_observed
 
 
 def run_stock_layer(
-    layer: Any, x: Tensor, residual: Tensor | None, activation: str | None, slope: float
+    layer: Any, x: Tensor, residual: Tensor | None, activation: Any, slope: float
 ) -> Tensor:
-    return _modules.run_layer(layer, _modules.in_stock_layout(x), residual, activation, slope)
+    layer._check_input_dim(x)
+    state = state_of(layer, layer.training)
+    return normalize(in_stock_layout(x), state, Epilogue(residual, activation, slope))
 
 
 def _run_our_layer(
-    layer: Any, x: Tensor, residual: Tensor | None, activation: str | None, slope: float
+    layer: Any, x: Tensor, residual: Tensor | None, activation: Any, slope: float
 ) -> Tensor:
-    return _modules.run_layer(layer, x, residual, activation, slope, layer.inplace, layer._frozen)
+    return layer._run(x, Epilogue(residual, activation, slope))
 
 
 def _trace(layer: Any, x: Any) -> Any:
     if not isinstance(x, Proxy):
         return NotImplemented
     # The tracer has already recorded any hooks, which a call to the module would run again.
-    if _fx.path_of(layer, x) and not is_observed(layer):
-        return _fx.call_as(stock_class(type(layer)), layer, x)
-    return _fx.batch_norm(layer, x) if isinstance(layer, _BatchNorm) else NotImplemented
+    if path_of(layer, x) and not is_observed(layer):
+        return call_as(stock_class(type(layer)), layer, x)
+    return trace_layer(layer, x) if isinstance(layer, _BatchNorm) else NotImplemented
 
 
 def _batch_norm_forward(layer: Any, x: Any) -> Any:

@@ -7,14 +7,14 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .. import functional
-from .._routing import uses_kernels
+from .._core.routing import uses_kernels
 from .adapter import Adapter
 from .site import Site
 from .torch_nn import SEQUENTIAL, plain_layers, run_layers
 
 
 def _run_frozen(
-    layer: Any, x: Tensor, residual: Tensor | None, activation: str | None, slope: float
+    layer: Any, x: Tensor, residual: Tensor | None, activation: Any, slope: float
 ) -> Tensor:
     mean, var, weight, bias = layer.running_mean, layer.running_var, layer.weight, layer.bias
     dtype = weight.dtype

@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
-from .._routing import uses_kernels
+from .._core.routing import uses_kernels
 from .adapter import Adapter
 from .classes import adapter_in_use
 from .site import Site

@@ -7,6 +7,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from .._core import torch_private
+
 
 class Peers(NamedTuple):
     """A process group of more than one rank, as a compiled graph can hold it."""
@@ -18,7 +20,7 @@ class Peers(NamedTuple):
 def peers_in(group: Any) -> Peers | None:
     """None if this process has nobody to synchronize with in `group`, by default the world."""
     # Dynamo does not guard on is_initialized(), and in torch 2.11 never takes WORLD for None.
-    if not dist.is_available() or dist.distributed_c10d._world.default_pg is None:
+    if not dist.is_available() or torch_private.distributed_world.default_pg is None:
         return None
     group = dist.group.WORLD if group is None else group
     if isinstance(group, int):  # What new_group gives a rank that it leaves out.
@@ -29,7 +31,7 @@ def peers_in(group: Any) -> Peers | None:
 
 def _gather(row: Tensor, peers: Peers) -> Tensor:
     """Every rank's `row`. On a GPU it is the stream that waits, not the host."""
-    collectives = torch.ops._c10d_functional
+    collectives = torch_private.functional_collectives
     rows = collectives.all_gather_into_tensor.default(row.reshape(1, -1), peers.size, peers.name)
     return collectives.wait_tensor.default(rows)
 

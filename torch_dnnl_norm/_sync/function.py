@@ -5,24 +5,34 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._library import ops
-from .._reference import activate
+from .._batch_norm import ops
+from .._batch_norm.arguments import Epilogue
+from .._core.activations import GATED, Activation
 from . import exchange, reference
 from .exchange import Peers
 
-_GATED = ("relu", "leaky_relu", "relu6")
+_RELU = Epilogue(activation="relu")
 
 
 class Settings(NamedTuple):
     eps: float
-    activation: str | None
+    activation: Activation | None  # Only on the kernels.
     slope: float
     peers: Peers
     on_kernels: bool
 
+    def transform(
+        self, weight: Tensor | None, bias: Tensor | None, residual: Tensor | None
+    ) -> ops.Transform:
+        epilogue = Epilogue(residual, self.activation, self.slope)
+        return ops.Transform(weight, bias, self.eps, epilogue)
+
 
 class Normalize(torch.autograd.Function):
-    """The apply phase. Its backward accounts for how `stats` depends on every rank's input."""
+    """The apply phase. Its backward accounts for how `stats` depends on every rank's input.
+
+    Without the kernels, its result is in at least single precision.
+    """
 
     @staticmethod
     def forward(
@@ -35,31 +45,31 @@ class Normalize(torch.autograd.Function):
         count: Tensor,
         settings: Settings,
     ) -> Tensor:
-        eps, activation, slope, _, on_kernels = settings
         workspace = None
-        if on_kernels:
-            output, _, bits = ops._batch_norm_forward.default(
-                input, stats[0], stats[1], weight, bias, residual, eps, activation, slope, True
-            )
-            workspace = bits if activation in _GATED else None
+        if settings.on_kernels:
+            transform = settings.transform(weight, bias, residual)
+            output, _, bits = ops.forward(input, stats[0], stats[1], transform, for_backward=True)
+            workspace = bits if settings.activation in GATED else None
         else:
-            xhat, _ = reference.normalize(input, stats, eps)
-            z = reference.preactivation(xhat, weight, bias, residual)
-            output = activate(z, activation, slope).to(input.dtype)
+            xhat, _ = reference.normalize(input, stats, settings.eps)
+            output = reference.preactivation(xhat, weight, bias, residual)
         ctx.settings = settings
         ctx.dtypes = [None if t is None else t.dtype for t in (input, weight, bias, residual)]
         # The workspace is in forward's layout, which a saved-tensor hook may not give back.
         ctx.strides = [] if torch.compiler.is_compiling() else list(output.stride())
-        if activation is None or workspace is not None:
+        if settings.activation is None or workspace is not None:
             bias = residual = None
         ctx.save_for_backward(input, stats, workspace, weight, bias, residual, count)
         return output
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        input, stats, workspace, weight, bias, residual, count = ctx.saved_tensors
+        saved = ops.Saved(input, stats, workspace, ctx.settings.transform(weight, bias, residual))
         # The collective runs whatever this rank wants: another may want its input's gradient.
         fused = ctx.settings.on_kernels and not torch.is_grad_enabled()
-        grad_input, sums, grad_residual = (_on_kernels if fused else _on_reference)(ctx, grad)
+        run = _on_kernels if fused else _on_reference
+        grad_input, sums, grad_residual = run(ctx, grad, input, saved, count)
         grads = grad_input, sums[1], sums[0], grad_residual
         wanted = [
             grads[index].to(dtype) if ctx.needs_input_grad[index] else None
@@ -68,35 +78,40 @@ class Normalize(torch.autograd.Function):
         return *wanted, None, None, None
 
 
-def _on_kernels(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    *saved, count = ctx.saved_tensors
-    eps, activation, slope, peers, _ = ctx.settings
-    if grad.stride() != saved[0].stride() and ctx.strides:  # Once, and not in both phases.
+def _on_kernels(
+    ctx: Any, grad: Tensor, input: Tensor, saved: ops.Saved, count: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
+    if grad.stride() != input.stride() and ctx.strides:  # Once, and not in both phases.
         grad = grad.new_empty_strided(grad.shape, ctx.strides).copy_(grad)
-    arguments = grad, *saved, eps, activation, slope
-    sums = ops._batch_norm_grad_sums.default(*arguments, ctx.strides)
-    means = exchange.total(sums, peers) / count
-    wanted = [ctx.needs_input_grad[0], False, False, ctx.needs_input_grad[3] and bool(activation)]
-    grads = ops._batch_norm_backward.default(*arguments, False, means, wanted, ctx.strides)
-    return grads[0], sums, grad if activation is None else grads[3]
+    sums = ops.gradient_sums(grad, saved, strides=ctx.strides)
+    means = exchange.total(sums, ctx.settings.peers) / count
+    activated = ctx.settings.activation is not None
+    wanted = ops.Wanted(ctx.needs_input_grad[0], residual=ctx.needs_input_grad[3] and activated)
+    grads = ops.backward(grad, saved, wanted, frozen=False, grad_means=means, strides=ctx.strides)
+    return grads.input, sums, grads.residual if activated else grad
 
 
-def _on_reference(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    input, stats, workspace, weight, bias, residual, count = ctx.saved_tensors
-    eps, activation, slope, peers, _ = ctx.settings
-    live = stats
+def _on_reference(
+    ctx: Any, grad: Tensor, input: Tensor, saved: ops.Saved, count: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
+    weight, bias, eps, epilogue = saved.transform
+    peers, stats = ctx.settings.peers, saved.stats
     if torch.is_grad_enabled():
-        live = reference.differentiable_stats(input, stats, count, peers)
-    xhat, invstd = reference.normalize(input, live, eps)
+        stats = reference.differentiable_stats(input, stats, count, peers)
+    xhat, invstd = reference.normalize(input, stats, eps)
     g = reference.widen(grad)
-    if workspace is not None:
-        with torch.no_grad():  # With a slope of 0, the gradient of ones is the mask itself.
-            mask = ops._batch_norm_backward.default(
-                *(torch.ones_like(grad), None, stats, workspace, None, None, None, eps),
-                *(activation, 0.0, True, None, [False, False, False, True], ctx.strides),
-            )[3]
-        g = torch.where(mask == 1, g, g * slope if activation == "leaky_relu" else 0)
-    elif activation is not None:
-        z = reference.preactivation(xhat, weight, bias, residual)
-        g = reference.activation_gradient(g, z, activation, slope)
+    if saved.workspace is not None:
+        closed = g * epilogue.slope if epilogue.activation == "leaky_relu" else 0
+        g = torch.where(_open_gates(ctx, grad, saved), g, closed)
+    elif epilogue.activation is not None:
+        z = reference.preactivation(xhat, weight, bias, epilogue.residual)
+        g = reference.activation_gradient(g, z, epilogue)
     return *reference.gradients(g, xhat, invstd, weight, count, peers), g
+
+
+@torch.no_grad()
+def _open_gates(ctx: Any, grad: Tensor, saved: ops.Saved) -> Tensor:
+    """The workspace's bits. Under a ReLU, the gradient of ones is those bits."""
+    gate = ops.Saved(None, saved.stats, saved.workspace, ops.Transform(None, None, 1.0, _RELU))
+    ones, wanted = torch.ones_like(grad), ops.Wanted(residual=True)
+    return ops.backward(ones, gate, wanted, frozen=True, strides=ctx.strides).residual == 1

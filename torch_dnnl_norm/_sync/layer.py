@@ -1,33 +1,29 @@
 """The SyncBatchNorm module."""
 
-import copy
-from typing import Any
+from collections.abc import Callable
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
 from torch.fx import Proxy
 
-from .. import _fx
-from .._enums import Flags
-from .._modules import FusedBatchNorm, in_stock_layout, run_layer
+from .._batch_norm.arguments import Epilogue, State
+from .._batch_norm.function import normalize
+from .._batch_norm.fx import path_of
+from .._batch_norm.layout import in_stock_layout
+from .._batch_norm.modules import FusedBatchNorm
+from .._batch_norm.state import state_of
+from .._core.activations import DEFAULT_SLOPE, Activation
+from .._core.copying import deep_copy
+from .._core.enums import Flags
+from .._core.routing import uses_kernels
 from .exchange import peers_in
 from .training import train_layer
 
 
-def run_sync_layer(
-    layer: Any, input: Tensor, residual: Tensor | None, activation: str | None, slope: float
-) -> Tensor:
-    """Synchronized if `layer` is training and has peers, and else plain BatchNorm."""
-    if layer._stock_layout and isinstance(input, Tensor):
-        input = in_stock_layout(input)
-    peers = peers_in(layer.process_group) if layer.training and not layer._frozen else None
-    if peers is not None:
-        return train_layer(layer, input, residual, activation, slope, peers)
-    layer._check_has_residual(residual)
-    return run_layer(layer, input, residual, activation, slope, layer.inplace, layer._frozen)
-
-
-class SyncBatchNorm(FusedBatchNorm):
+# It takes any rank, so tools that look for any of stock's three classes should find it. It is not
+# an nn.SyncBatchNorm, because DDP refuses those on the CPU.
+class SyncBatchNorm(FusedBatchNorm, nn.BatchNorm2d, nn.BatchNorm1d, nn.BatchNorm3d):
     """BatchNorm with statistics over all ranks of `process_group`, on the CPU or the GPU.
 
     It takes the arguments of :class:`torch.nn.SyncBatchNorm` and the keywords of
@@ -36,6 +32,7 @@ class SyncBatchNorm(FusedBatchNorm):
     """
 
     _stock_layout = False  # Set on a layer that took a stock one's place.
+    _synchronize: ClassVar[Callable[[nn.Module, Any], nn.Module]]  # Supplied by the converter.
 
     def __init__(
         self,
@@ -45,14 +42,14 @@ class SyncBatchNorm(FusedBatchNorm):
         affine: bool = True,
         track_running_stats: bool = True,
         process_group: Any = None,
-        device: Any = None,
+        device: torch.types.Device = None,
         dtype: torch.dtype | None = None,
         *,
         bias: bool = True,
         epsilon: float | None = None,
         flags: Flags | int = Flags.NONE,
-        activation: str | None = None,
-        negative_slope: float = 0.01,
+        activation: Activation | None = None,
+        negative_slope: float = DEFAULT_SLOPE,
         inplace: bool = False,
     ) -> None:
         check_group(process_group)
@@ -72,27 +69,37 @@ class SyncBatchNorm(FusedBatchNorm):
     def forward(self, input: Tensor, residual: Tensor | None = None) -> Tensor:
         """Returns ``activation(normalize(input) * weight + bias + residual)``."""
         if not torch.jit.is_scripting():
-            return self._run(input, residual)
+            return self._run(input, Epilogue(residual, self.activation, self.negative_slope))
         if self.training and not self._frozen:
             raise RuntimeError("TorchScript cannot synchronize SyncBatchNorm: call eval()")
         self._check_has_residual(residual)
         return self._scripted_forward(input, residual)
 
-    def _run(self, input: Tensor, residual: Tensor | None) -> Tensor:
+    def _run(self, input: Tensor, epilogue: Epilogue) -> Tensor:
         if not isinstance(input, Proxy):
-            return run_sync_layer(self, input, residual, self.activation, self.negative_slope)
+            if self._stock_layout and uses_kernels(input):
+                input = in_stock_layout(input)
+            state = state_of(self, self.training and not self._frozen)
+            return self._normalize(input, state, epilogue, self.inplace)
         # Standard operators would stop synchronizing, so the graph calls this very module.
-        if not (path := _fx.path_of(self, input)):
+        if not (path := path_of(self, input)):
             raise RuntimeError("torch.fx can trace SyncBatchNorm only as a part of another module")
-        arguments = (input,) if residual is None else (input, residual)
+        arguments = (input,) if epilogue.residual is None else (input, epilogue.residual)
         return input.tracer.create_proxy("call_module", path, arguments, {})
+
+    def _normalize(self, input: Tensor, state: State, epilogue: Epilogue, inplace: bool) -> Tensor:
+        """Synchronized if the layer is training and has peers, and else plain BatchNorm."""
+        peers = peers_in(self.process_group) if self.training and not self._frozen else None
+        if peers is not None:
+            return train_layer(self, input, state, epilogue, peers)
+        self._check_has_residual(epilogue.residual)
+        self._check_input_dim(input)
+        return normalize(input, state, epilogue, inplace)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "SyncBatchNorm":
         # A process group cannot be copied. A copy, say for averaged weights, shares it.
         memo[id(self.process_group)] = self.process_group
-        memo[id(self)] = twin = object.__new__(type(self))
-        twin.__setstate__(copy.deepcopy(self.__getstate__(), memo))
-        return twin
+        return deep_copy(self, memo)
 
     @classmethod
     def convert_sync_batchnorm(cls, module: nn.Module, process_group: Any = None) -> nn.Module:
@@ -101,10 +108,8 @@ class SyncBatchNorm(FusedBatchNorm):
         Parameters, buffers, state-dict keys, hooks and fusions are kept. Returns `module`, or a new
         layer if it is such a layer itself.
         """
-        from .._convert.sync import synchronize  # The converter is built on this file.
-
         check_group(process_group)
-        return synchronize(module, process_group)
+        return SyncBatchNorm._synchronize(module, process_group)
 
 
 def check_group(group: Any) -> None:

@@ -8,6 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._batch_norm.arguments import Epilogue
+from .._batch_norm.state import move_average, store_statistic
+from .._core.activations import activate
 from . import exchange
 from .exchange import Peers
 
@@ -57,8 +60,8 @@ def update_running(
 ) -> None:
     has_spread = count > 1
     for running, batch in ((mean, stats[0]), (var, stats[1] * (count / (count - 1)))):
-        old = running.double()
-        running.copy_(torch.where(has_spread, (1 - momentum) * old + momentum * batch, old))
+        moved = move_average(running, batch, momentum)
+        store_statistic(running, torch.where(has_spread, moved, running))
 
 
 def normalize(input: Tensor, stats: Tensor, eps: float) -> tuple[Tensor, Tensor]:
@@ -75,17 +78,10 @@ def preactivation(
     return z if residual is None else z + residual
 
 
-def activation_gradient(grad: Tensor, z: Tensor, activation: str, slope: float) -> Tensor:
-    if activation == "relu":
-        return torch.where(z <= 0, 0, grad)
-    if activation == "leaky_relu":
-        return torch.where(z > 0, grad, grad * slope)
-    if activation == "relu6":
-        return torch.where((z <= 0) | (z >= 6), 0, grad)
-    if activation == "hardswish":
-        return torch.where(z <= -3, 0, torch.where(z < 3, grad * (z / 3 + 0.5), grad))
-    sigmoid = z.sigmoid()
-    return grad * sigmoid * (1 + z * (1 - sigmoid))
+def activation_gradient(grad: Tensor, z: Tensor, epilogue: Epilogue) -> Tensor:
+    """Differentiable, for a `z` that autograd has recorded."""
+    y = activate(z, epilogue.activation, epilogue.slope)
+    return torch.autograd.grad(y, z, grad, create_graph=True)[0]
 
 
 class _Total(torch.autograd.Function):

@@ -1,15 +1,19 @@
 """One synchronized training call of a layer: check, exchange, merge and normalize."""
 
 import contextlib
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from .. import _checks, _recompute, functional
-from .._enums import check_activation
-from .._library import ops
-from .._routing import uses_kernels
+from .._batch_norm import ops
+from .._batch_norm.arguments import Epilogue, State
+from .._batch_norm.function import normalize
+from .._batch_norm.modules import FusedBatchNorm
+from .._batch_norm.observer import current_observer
+from .._batch_norm.state import cumulative_momentum
+from .._core import checks, torch_private
+from .._core.activations import activate, check_activation
+from .._core.routing import uses_kernels
 from . import exchange, reference
 from .exchange import Peers
 from .function import Normalize, Settings
@@ -18,42 +22,47 @@ _PEER_FAILED = "SyncBatchNorm: another rank of the process group rejected its in
 
 
 def train_layer(
-    layer: Any, input: Tensor, residual: Any, activation: str | None, slope: float, peers: Peers
+    layer: FusedBatchNorm, input: Tensor, state: State, epilogue: Epilogue, peers: Peers
 ) -> Tensor:
-    weight, bias = layer.weight, layer.bias
-    running = (layer.running_mean, layer.running_var) if layer.track_running_stats else (None, None)
+    weight, bias = state.weight, state.bias
+    residual, activation, slope = epilogue
     on_kernels = uses_kernels(input, weight, bias, residual)
     try:
-        _check_call(layer, input, residual, running, activation, slope)
+        _check_call(layer, input, state, epilogue)
         residual = None if residual is None else residual.to(input.dtype)
-        find_stats = ops._batch_norm_stats.default if on_kernels else reference.local_stats
-        local = find_stats(input.detach())
+        local = (ops.stats if on_kernels else reference.local_stats)(input.detach())
     except Exception:
         if not torch.compiler.is_compiling():
             _warn_peers(layer, input, peers)
         raise
 
     rows = exchange.gather_moments(local, input.numel() // input.size(1), peers)
-    counter = layer.num_batches_tracked if layer.track_running_stats else None
-    stats, count = _merge_and_update(rows, running, counter, layer.momentum)
+    stats, count = _merge_and_update(rows, state)
     _check_count(count, input)
-    if counter is not None:
-        counter.add_(count >= 0)
-    settings = Settings(float(layer.eps), activation, float(slope), peers, on_kernels)
+    if state.counter is not None:
+        state.counter.add_(count >= 0)
+    fused = activation if on_kernels else None
+    settings = Settings(float(state.eps), fused, float(slope), peers, on_kernels)
     output = Normalize.apply(input, weight, bias, residual, stats, count.clamp(min=1), settings)
-    if on_kernels and (block := _recompute.current()) is not None:
-        block.offer(output, stats, input, residual, weight, bias, *settings[:3])
+    if not on_kernels:
+        return activate(output, activation, slope).to(input.dtype)
+    if (observer := current_observer()) is not None:
+        observer.offer(output, input, stats, settings.transform(weight, bias, residual))
     return output
 
 
-def _check_call(
-    layer: Any, input: Any, residual: Any, running: Any, activation: str | None, slope: float
-) -> None:
-    _checks.check_tensor("input", input)
-    _checks.check_tensor("residual", residual, optional=True)
+def _check_call(layer: FusedBatchNorm, input: Tensor, state: State, epilogue: Epilogue) -> None:
+    residual, activation, slope = epilogue
+    checks.check_tensor("input", input)
+    checks.check_tensor("residual", residual, optional=True)
+    if type(input).__name__ == "DTensor":
+        raise TypeError(
+            "SyncBatchNorm takes each rank's own part of the batch, but got a DTensor: "
+            "pass input.to_local()"
+        )
     check_activation(activation)
     layer._check_input_dim(input)
-    if torch._C._get_tracing_state():
+    if torch_private.tracing_state():
         raise RuntimeError("torch.jit.trace cannot record SyncBatchNorm's collectives: call eval()")
     if input.size(1) != layer.num_features:
         raise RuntimeError(f"expected {layer.num_features} channels, but got shape {input.shape}")
@@ -66,16 +75,13 @@ def _check_call(
     if torch.compiler.is_compiling():  # Tracing runs the operators' checks before any collective.
         return
     # An empty batch meets all the checks of the plain layer, and changes nothing.
-    mean, var = running
+    uncounted = state._replace(momentum=state.momentum or 0.0, counter=None)
     with torch.no_grad():
-        functional.batch_norm(
-            input[:0], mean, var, layer.weight, layer.bias, True, layer.momentum or 0.0, layer.eps,
-            activation=activation, negative_slope=slope,
-            residual=None if residual is None else residual[:0],
-        )  # fmt: skip
+        addend = None if residual is None else residual[:0]
+        normalize(input[:0], uncounted, Epilogue(addend, activation, slope))
 
 
-def _warn_peers(layer: Any, input: Any, peers: Peers) -> None:
+def _warn_peers(layer: FusedBatchNorm, input: object, peers: Peers) -> None:
     """Else they would take this rank's next collective, of another layer or batch, for this one."""
     tensors = (t for t in (layer.weight, layer.running_mean, input) if isinstance(t, Tensor))
     device = next(tensors, torch.empty(0)).device
@@ -85,7 +91,7 @@ def _warn_peers(layer: Any, input: Any, peers: Peers) -> None:
 
 def _check_count(count: Tensor, input: Tensor) -> None:
     if not count.is_cpu or torch.compiler.is_compiling():  # The host must not wait for the value.
-        torch._assert_async(count >= 0, _PEER_FAILED)
+        torch_private.assert_async(count >= 0, _PEER_FAILED)
     elif (value := count.item()) == 1:
         raise ValueError(
             "Expected more than 1 value per channel over all ranks when training, "
@@ -95,16 +101,15 @@ def _check_count(count: Tensor, input: Tensor) -> None:
         raise RuntimeError(_PEER_FAILED)
 
 
-def _merge_and_update(
-    rows: Tensor, running: Any, counter: Tensor | None, momentum: Any
-) -> tuple[Tensor, Tensor]:
+def _merge_and_update(rows: Tensor, state: State) -> tuple[Tensor, Tensor]:
     """Leaves the running statistics alone if a rank has failed, or all hold under two values."""
-    mean, var = running
+    mean, var, momentum = state.running_mean, state.running_var, state.momentum
     if momentum is not None and not torch.compiler.is_compiling() and uses_kernels(rows, mean, var):
-        return ops._batch_norm_merge.default(rows, mean, var, momentum)
+        return ops.merge(rows, mean, var, momentum=momentum)
     stats, count = reference.merge(rows)
-    if mean is not None:
-        if momentum is None:
-            momentum = 0.0 if counter is None else (counter + 1).double().reciprocal()
-        reference.update_running(mean, var, stats, count, momentum)
+    if mean is not None and var is not None:
+        if momentum is not None:
+            reference.update_running(mean, var, stats, count, momentum)
+        elif state.counter is not None:
+            reference.update_running(mean, var, stats, count, cumulative_momentum(state.counter))
     return stats, count

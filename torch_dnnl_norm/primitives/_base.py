@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from .._enums import PropKind
+from .._core.enums import PropKind
 from ._memory import allocate
 
 FORWARD_KINDS = (PropKind.FORWARD_TRAINING, PropKind.FORWARD_INFERENCE)

@@ -11,9 +11,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .._checks import real
-from .._enums import RELU_FLAGS, Flags, PropKind, checked_flags
-from .._library import ops
+from .._batch_norm import ops
+from .._batch_norm.arguments import Epilogue
+from .._core.activations import Activation
+from .._core.checks import real
+from .._core.enums import RELU_FLAGS, Flags, PropKind, checked_flags
 from . import _memory
 from ._base import BACKWARD_KINDS, FORWARD_KINDS, Primitive, checked_kind
 from ._memory import check_argument, check_full_size, check_output
@@ -112,18 +114,17 @@ class BatchNormForward(_BatchNorm):
             )
         # After a fused ReLU, a leaky one has nothing left to do.
         leaky = self._slope and not fused
-        self._activation = "leaky_relu" if leaky else "relu" if fused or post_ops else None
+        self._activation: Activation | None = (
+            "leaky_relu" if leaky else "relu" if fused or post_ops else None
+        )
 
-    def _run(
-        self, src: Tensor, *tensors: Tensor | None, into: Tensor | None = None
-    ) -> Sequence[Tensor]:
-        """Takes mean, variance, scale, shift and src_1. Returns dst, stats and workspace."""
+    def _run(self, src: Tensor, *tensors: Tensor | None, into: Tensor | None = None) -> ops.Forward:
+        """Takes mean, variance, scale, shift and src_1."""
         saves = self._keeps_bits or (self._training and not self._frozen)
-        settings = self._epsilon, self._activation, self._slope, saves
-        if into is None:
-            return ops._batch_norm_forward(src, *tensors, *settings)
-        saved = ops._batch_norm_forward_into(into, src, *tensors[:2], None, *tensors[2:], *settings)
-        return into, *saved
+        mean, variance, scale, shift, src_1 = tensors
+        epilogue = Epilogue(src_1, self._activation, self._slope)
+        transform = ops.Transform(scale, shift, self._epsilon, epilogue)
+        return ops.forward(src, mean, variance, transform, for_backward=saves, into=into)
 
     @torch.no_grad()
     def execute(
@@ -243,25 +244,24 @@ class BatchNormBackward(_BatchNorm):
         more = {"scale_shift": scale_shift, "scale": scale, "workspace": workspace}
         check_output("diff_src", diff_src, self._src, inputs | more, in_place_of="diff_dst")
 
-        arguments = (
-            *(diff_dst, src, torch.stack((mean, variance)), workspace),
-            *(None if scale is None else scale.to(self._wide), None, None),
-            *(self._epsilon, "relu" if self._gated else None, 0.0, self._frozen),
-        )
-        wanted = [self._sums and self._scaled, self._sums and self._shifted, self._adds]
+        weight = None if scale is None else scale.to(self._wide)
+        epilogue = Epilogue(None, "relu" if self._gated else None, 0.0)
+        transform = ops.Transform(weight, None, self._epsilon, epilogue)
+        saved = ops.Saved(src, torch.stack((mean, variance)), workspace, transform)
+        sums = self._sums
+        wanted = ops.Wanted(True, sums and self._scaled, sums and self._shifted, self._adds)
         if diff_src is not None and _memory.same_layout(diff_src, self._layout):
-            grads = ops._batch_norm_backward_into(diff_src, *arguments, wanted)
+            grads = ops.backward_into(diff_src, diff_dst, saved, wanted, frozen=self._frozen)
         else:
-            result, *grads = ops._batch_norm_backward(
-                *arguments, None, [True, *wanted], self._layout.stride()
-            )
-            diff_src = _memory.deliver(result, diff_src, self._queries["diff_src"])
-        diff_scale, diff_shift, diff_src_1 = (
+            strides = self._layout.stride()
+            grads = ops.backward(diff_dst, saved, wanted, frozen=self._frozen, strides=strides)
+            diff_src = _memory.deliver(grads.input, diff_src, self._queries["diff_src"])
+        _, diff_scale, diff_shift, diff_src_1 = (
             grad if is_wanted else None for grad, is_wanted in zip(grads, wanted, strict=True)
         )
         if diff_src_1 is not None:
             diff_src_1 = _memory.arranged(diff_src_1, self._queries["diff_src"])
         if scale_shift is not None and self._sums:
-            packed = torch.stack(grads[:2])
+            packed = torch.stack((grads.weight, grads.bias))
             return BatchNormBackwardResult(diff_src, None, None, packed, diff_src_1)
         return BatchNormBackwardResult(diff_src, diff_scale, diff_shift, None, diff_src_1)

@@ -5,9 +5,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .._checks import check_tensor, lrn_arguments
-from .._enums import Algorithm, PropKind
-from .._library import ops
+from .._core.checks import check_tensor
+from .._core.enums import Algorithm, PropKind
+from .._lrn import ops
 from . import _memory
 from ._base import FORWARD_KINDS, Primitive, checked_kind
 from ._memory import check_full_size, check_output
@@ -24,28 +24,25 @@ class _LRN(Primitive):
     def _describe(
         self, algorithm: Algorithm, src: Tensor, size: int, alpha: float, beta: float, k: float
     ) -> None:
-        self._window = lrn_arguments(size, alpha, beta, k, algorithm, "onednn")
+        self._window = ops.checked_window(size, alpha, beta, k, algorithm, "onednn")
         self._queries.update(zip(_SETTINGS, self._window, strict=False))
         self._src = _memory.describe("src", src, 2)
         self._queries.update(src=self._src, algorithm=Algorithm(algorithm))
         if src.dim() == 2 and algorithm == Algorithm.LRN_WITHIN_CHANNEL:  # No axis to lie on.
-            self._window = (1, *self._window[1:])
+            self._window = self._window._replace(size=1)
 
     def _run(
         self, src: Tensor, diff_dst: Tensor | None, given: Tensor | None, output: str
     ) -> Tensor:
         descriptor = self._queries[output]
         # oneDNN takes (N, C) too. The operators need a spatial axis.
-        tensors = [
-            t if t is None or t.dim() > 2 else t.unsqueeze(2) for t in (given, diff_dst, src)
-        ]
+        into, grad = (t if t is None or t.dim() > 2 else t.unsqueeze(2) for t in (given, diff_dst))
+        input = src if src.dim() > 2 else src.unsqueeze(2)
+        window = ops.Window(*self._window)  # A plain tuple in older pickles.
         if given is not None and _memory.same_layout(given, descriptor):
-            ops._lrn_into(*tensors, *self._window)
+            ops.run(input, window, grad_output=grad, into=into)
             return given
-        if diff_dst is None:
-            result = ops._lrn_forward(tensors[2], *self._window)
-        else:
-            result = ops._lrn_backward(*tensors[1:], *self._window)
+        result = ops.run(input, window, grad_output=grad)
         return _memory.deliver(result if src.dim() > 2 else result.squeeze(2), given, descriptor)
 
 

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._checks import FLOAT_DTYPES, check_tensor
+from .._core.checks import FLOAT_DTYPES, check_tensor
 
 
 def describe(name: str, tensor: Tensor, least_rank: int, *, int8: bool = False) -> Tensor:

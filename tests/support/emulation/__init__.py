@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 from filelock import FileLock
 
-from torch_dnnl_norm import _library
+from torch_dnnl_norm._core import library as _library
 
 from support import ROOT
 

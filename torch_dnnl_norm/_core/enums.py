@@ -52,7 +52,6 @@ _V2_FLAGS = {
 }
 
 RELU_FLAGS = Flags.FUSE_NORM_RELU | Flags.FUSE_NORM_ADD_RELU
-ACTIVATIONS = (None, "relu", "leaky_relu", "relu6", "silu", "hardswish")
 
 
 def _known_bits(bits: int, known: int) -> int:
@@ -67,8 +66,3 @@ def _known_bits(bits: int, known: int) -> int:
 
 def checked_flags(flags: int) -> Flags:
     return Flags(_known_bits(flags, 2 * int(max(Flags)) - 1))
-
-
-def check_activation(activation: str | None) -> None:
-    if activation not in ACTIVATIONS:
-        raise ValueError(f"expected activation to be one of {ACTIVATIONS}, but got {activation!r}")

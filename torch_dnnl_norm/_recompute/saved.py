@@ -8,6 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._core import torch_private
+from .._core.torch_private import version_of
+
 Hooks = tuple[Callable[[Tensor], Any], Callable[[Any], Tensor]]
 
 
@@ -18,14 +21,14 @@ def is_plain(tensor: Tensor) -> bool:
         and tensor.layout is torch.strided
         and (tensor.is_cpu or tensor.is_cuda)
         and not (tensor.is_nested or tensor.is_neg())
-        and torch._C._has_storage(tensor)
+        and torch_private.has_storage(tensor)
     )
 
 
 def _modified(tensor: Tensor, shape: Any, expected: int) -> RuntimeError:
     return RuntimeError(
         "one of the variables needed for gradient computation has been modified by an inplace "
-        f"operation: [{tensor.type()} {list(shape)}] is at version {tensor._version}; expected "
+        f"operation: [{tensor.type()} {list(shape)}] is at version {version_of(tensor)}; expected "
         f"version {expected} instead. Hint: enable anomaly detection to find the operation that "
         "failed to compute its gradient, with torch.autograd.set_detect_anomaly(True)."
     )
@@ -35,13 +38,13 @@ class Watch:
     """Sees in-place changes to a tensor without keeping its memory alive."""
 
     def __init__(self, tensor: Tensor) -> None:
-        self.shape, self.version = tensor.shape, tensor._version
+        self.shape, self.version = tensor.shape, version_of(tensor)
         # An alias shares the version counter, and keeps it when its data is replaced.
         self.alias = tensor.detach()
         self.alias.data = self.alias.new_empty(0)
 
     def changed(self) -> bool:
-        return self.alias._version != self.version
+        return version_of(self.alias) != self.version
 
     def error(self) -> RuntimeError:
         return _modified(self.alias, self.shape, self.version)
@@ -69,10 +72,10 @@ class Stored(Saved):
         # A node's own output would refer back to the node. A parameter cannot, and sharding
         # wrappers swap its data between forward and backward.
         self.tensor = tensor if isinstance(tensor, torch.nn.Parameter) else tensor.detach()
-        self.version = tensor._version
+        self.version = version_of(tensor)
 
     def changed(self) -> bool:
-        return self.tensor._version != self.version
+        return version_of(self.tensor) != self.version
 
     def borrow(self) -> Tensor:
         tensor = self.tensor

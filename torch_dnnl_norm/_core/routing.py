@@ -4,15 +4,15 @@ import warnings
 from typing import Any
 
 import torch
-from torch.autograd import forward_ad
 
-from ._library import HAS_CUDA, REBUILD_COMMAND
+from . import torch_private
+from .library import HAS_CUDA, REBUILD_COMMAND
 
 _PLAIN = (torch.Tensor, torch.nn.Parameter, type(None))
 _warned_about_cuda = False
 
 
-@torch.compiler.assume_constant_result
+@torch_private.constant_when_traced
 def _warn_about_cuda() -> None:
     global _warned_about_cuda
     if not _warned_about_cuda:
@@ -25,14 +25,24 @@ def _warn_about_cuda() -> None:
         )
 
 
-@torch.compiler.assume_constant_result
+@torch_private.constant_when_traced
 def _is_exporting() -> bool:
     # Asked outside Dynamo's trace, in which some releases of torch always answer yes.
     return torch.compiler.is_exporting()
 
 
-def uses_kernels(input: Any, *others: Any) -> bool:
-    """False for subclasses, proxies, other devices, transforms, forward-mode AD and exporters."""
+def is_transformed() -> bool:
+    """Whether an exporter, a function transform or forward-mode AD needs standard operators."""
+    return bool(
+        torch_private.in_forward_mode_ad()
+        or torch_private.are_transforms_active()
+        or torch_private.tracing_state()
+        or _is_exporting()
+    )
+
+
+def has_kernels(input: Any, *others: Any) -> bool:
+    """False for subclasses, proxies, sparse tensors and other devices."""
     if input is None or type(input) not in _PLAIN:
         return False
     for other in others:
@@ -44,10 +54,8 @@ def uses_kernels(input: Any, *others: Any) -> bool:
         if not HAS_CUDA:
             _warn_about_cuda()
             return False
-    return not (
-        input.layout is not torch.strided
-        or forward_ad._current_level >= 0
-        or torch._C._are_functorch_transforms_active()
-        or torch._C._get_tracing_state()
-        or _is_exporting()
-    )
+    return input.layout is torch.strided
+
+
+def uses_kernels(input: Any, *others: Any) -> bool:
+    return has_kernels(input, *others) and not is_transformed()

@@ -1,0 +1,1 @@
+"""BatchNorm, from the raw operators up to the modules."""

@@ -1,0 +1,52 @@
+"""Writes a BatchNorm layer into a torch.fx graph as standard operators."""
+
+import operator
+from typing import Any
+
+from torch import nn
+from torch.fx import Proxy, Tracer
+
+from .._core.torch_private import BatchNormBase
+from . import reference
+from .arguments import NO_EPILOGUE, Epilogue
+from .state import state_of
+
+
+def path_of(layer: nn.Module, input: Proxy) -> str | None:
+    """The name of `layer` in the module that is being traced."""
+    return input.tracer.path_of_module(layer) if isinstance(input.tracer, Tracer) else None
+
+
+def trace_layer(
+    layer: BatchNormBase, input: Any, epilogue: Epilogue = NO_EPILOGUE, frozen: bool = False
+) -> Any:
+    """The graph reads the layer's mode and buffers when it runs, not now."""
+    create = input.tracer.create_proxy
+    path = path_of(layer, input)
+
+    def attribute(name: str) -> Any:
+        if path is None or getattr(layer, name) is None:
+            return getattr(layer, name)
+        return create("get_attr", f"{path}.{name}" if path else name, (), {})
+
+    in_training, in_eval = state_of(layer, not frozen), state_of(layer, False)
+    mean, var = attribute("running_mean"), attribute("running_var")
+    training = (
+        attribute("training") if in_training.training > in_eval.training else in_eval.training
+    )
+    momentum: Any = 0.0 if in_training.running_mean is None else in_training.momentum
+    if in_training.counter is not None:
+        count = create("call_method", "add_", (attribute("num_batches_tracked"), training * 1), {})
+        if momentum is None:
+            momentum = 1.0 / count.clamp(min=1).item()
+        else:  # Dead-code elimination would drop a count that nothing reads.
+            momentum = create("call_function", operator.getitem, ((momentum, count), 0), {})
+    residual, activation, slope = epilogue
+    if isinstance(residual, Proxy) and residual.node.op == "placeholder" and residual.node.args:
+        # An optional argument of the traced module, which may turn out to be None.
+        absent = {None: input.new_zeros(())}
+        residual = create("call_method", "get", (absent, residual, residual), {})
+    return reference.batch_norm(
+        input, mean, var, in_eval.weight, in_eval.bias, training, momentum, layer.eps, residual,
+        activation, slope,
+    )  # fmt: skip

@@ -1,0 +1,152 @@
+"""Drop-in replacements for the stock BatchNorm modules."""
+
+import torch
+from torch import Tensor, nn
+from torch.fx import Proxy
+
+from .._core import checks
+from .._core.activations import DEFAULT_SLOPE, Activation, check_activation
+from .._core.enums import RELU_FLAGS, Flags, checked_flags
+from .._core.torch_private import BatchNormBase
+from . import reference
+from .arguments import Epilogue
+from .function import normalize
+from .fx import trace_layer
+from .state import state_of
+
+
+class FusedBatchNorm(BatchNormBase):
+    """What our BatchNorm modules share."""
+
+    __constants__ = [*BatchNormBase.__constants__, "_frozen", "_needs_residual"]  # noqa: RUF012
+    __jit_unused_properties__ = ["epsilon", "flags"]  # noqa: RUF012
+
+    def __init__(
+        self,
+        num_features: int,
+        eps: float = 1e-5,
+        momentum: float | None = 0.1,
+        affine: bool = True,
+        track_running_stats: bool = True,
+        device: torch.types.Device = None,
+        dtype: torch.dtype | None = None,
+        *,
+        bias: bool = True,
+        epsilon: float | None = None,
+        flags: Flags | int = Flags.NONE,
+        activation: Activation | None = None,
+        negative_slope: float = DEFAULT_SLOPE,
+        inplace: bool = False,
+    ) -> None:
+        flags = checked_flags(flags)
+        check_activation(activation)
+        if flags & Flags.USE_SCALE and not affine:
+            raise ValueError("flags has USE_SCALE, which needs affine=True, but got affine=False")
+        if flags & Flags.USE_SHIFT and not (affine and bias):
+            raise ValueError(
+                f"flags has USE_SHIFT, which needs affine=True and bias=True, "
+                f"but got {affine=} and {bias=}"
+            )
+        if flags & Flags.USE_GLOBAL_STATS and not track_running_stats:
+            raise ValueError("flags has USE_GLOBAL_STATS, which needs track_running_stats=True")
+        if flags & RELU_FLAGS and activation not in (None, "relu"):
+            raise ValueError(f"flags has a fused ReLU, but got activation={activation!r}")
+        eps = eps if epsilon is None else epsilon
+        BatchNormBase.__init__(
+            self, num_features, eps, momentum, affine, track_running_stats, device, dtype
+        )
+        if not bias:
+            self.register_parameter("bias", None)
+        self.activation: Activation | None = "relu" if flags & RELU_FLAGS else activation
+        self.negative_slope = checks.real("negative_slope", negative_slope)
+        self.inplace = inplace
+        self._frozen = bool(flags & Flags.USE_GLOBAL_STATS)
+        self._needs_residual = bool(flags & Flags.FUSE_NORM_ADD_RELU)
+        self._given_flags = int(flags)
+
+    @property
+    def epsilon(self) -> float:
+        """oneDNN's name for `eps`."""
+        return self.eps
+
+    @epsilon.setter
+    def epsilon(self, value: float) -> None:
+        self.eps = value
+
+    @property
+    def flags(self) -> Flags:
+        """The flags that were given, with those that the other arguments imply."""
+        flags = Flags(self._given_flags) & (Flags.USE_GLOBAL_STATS | RELU_FLAGS)
+        if self.weight is not None:
+            flags |= Flags.USE_SCALE
+        if self.bias is not None:
+            flags |= Flags.USE_SHIFT
+        if self.activation != "relu":
+            return flags & ~RELU_FLAGS
+        return flags if self._needs_residual else flags | Flags.FUSE_NORM_RELU
+
+    def reset_parameters(self) -> None:
+        # Older releases of torch assume that an affine layer has a bias.
+        self.reset_running_stats()
+        if self.weight is not None:
+            nn.init.ones_(self.weight)
+        if self.bias is not None:
+            nn.init.zeros_(self.bias)
+
+    def forward(self, input: Tensor, residual: Tensor | None = None) -> Tensor:
+        """Returns ``activation(normalize(input) * weight + bias + residual)``."""
+        self._check_has_residual(residual)
+        if not torch.jit.is_scripting():
+            return self._run(input, Epilogue(residual, self.activation, self.negative_slope))
+        return self._scripted_forward(input, residual)
+
+    def _run(self, input: Tensor, epilogue: Epilogue) -> Tensor:
+        if isinstance(input, Proxy):
+            return trace_layer(self, input, epilogue, self._frozen)
+        self._check_input_dim(input)
+        state = state_of(self, self.training and not self._frozen)
+        return normalize(input, state, epilogue, self.inplace)
+
+    def _check_has_residual(self, residual: Tensor | None) -> None:
+        if self._needs_residual and residual is None:
+            raise ValueError("flags has FUSE_NORM_ADD_RELU, which needs a residual, but got None")
+
+    def _scripted_forward(self, input: Tensor, residual: Tensor | None) -> Tensor:
+        """`state_of` again, since TorchScript cannot pass a module to a function."""
+        self._check_input_dim(input)
+        momentum = 0.0 if self.momentum is None else self.momentum
+        training = self.training and not self._frozen
+        if training and self.track_running_stats and self.num_batches_tracked is not None:
+            self.num_batches_tracked.add_(1)
+            if self.momentum is None:
+                momentum = 1.0 / float(self.num_batches_tracked)
+        uses_buffers = self.track_running_stats or not training
+        return reference.batch_norm(
+            input, self.running_mean if uses_buffers else None,
+            self.running_var if uses_buffers else None, self.weight, self.bias,
+            training or self.running_mean is None, momentum, self.eps, residual, self.activation,
+            self.negative_slope,
+        )  # fmt: skip
+
+    def extra_repr(self) -> str:
+        parts = [super().extra_repr()]
+        if self.activation is not None:
+            parts.append(f"activation={self.activation!r}")
+        if self.activation == "leaky_relu":
+            parts.append(f"negative_slope={self.negative_slope}")
+        for flag in (Flags.USE_GLOBAL_STATS, Flags.FUSE_NORM_ADD_RELU):
+            if self.flags & flag:
+                parts.append(str(flag.name))
+        return ", ".join([*parts, "inplace=True"] if self.inplace else parts)
+
+
+class BatchNorm1d(FusedBatchNorm, nn.BatchNorm1d):
+    """:class:`torch.nn.BatchNorm1d` with oneDNN's flags, and a fused residual and activation."""
+
+
+class BatchNorm2d(FusedBatchNorm, nn.BatchNorm2d):
+    """:class:`torch.nn.BatchNorm2d` with oneDNN's flags, and a fused residual and activation."""
+
+
+class BatchNorm3d(FusedBatchNorm, nn.BatchNorm3d):
+    """:class:`torch.nn.BatchNorm3d` with oneDNN's flags, and a fused residual and activation."""

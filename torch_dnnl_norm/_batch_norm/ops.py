@@ -1,0 +1,133 @@
+"""Typed calls of BatchNorm's operators. Their schemas, in csrc/ops, describe the arguments."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from torch import Tensor
+
+from .._core.library import ops, short_cut
+from .arguments import Epilogue, State
+
+PUBLIC = ops.batch_norm
+
+
+class Transform(NamedTuple):
+    """What the kernels do to a normalized value."""
+
+    weight: Tensor | None
+    bias: Tensor | None
+    eps: float
+    epilogue: Epilogue
+
+    def flat(self) -> tuple[object, ...]:
+        residual, activation, slope = self.epilogue
+        return self.weight, self.bias, residual, self.eps, activation, slope
+
+
+class Forward(NamedTuple):
+    output: Tensor
+    stats: Tensor  # The means, then the biased variances, in float64.
+    workspace: Tensor
+
+
+class Saved(NamedTuple):
+    """What backward needs from forward."""
+
+    input: Tensor | None
+    stats: Tensor
+    workspace: Tensor | None
+    transform: Transform
+
+    def flat(self) -> tuple[object, ...]:
+        return self.input, self.stats, self.workspace, *self.transform.flat()
+
+
+class Wanted(NamedTuple):
+    input: bool = False
+    weight: bool = False
+    bias: bool = False
+    residual: bool = False
+
+
+class Gradients(NamedTuple):
+    """Those that were not wanted are empty."""
+
+    input: Tensor
+    weight: Tensor
+    bias: Tensor
+    residual: Tensor
+
+
+class Merged(NamedTuple):
+    stats: Tensor
+    values_per_channel: Tensor
+
+
+# Takes the arguments of `functional.batch_norm` in order. Gives None unless the call is ordinary.
+try_ordinary_call = short_cut
+
+
+def batch_norm(input: Tensor, state: State, epilogue: Epilogue) -> Tensor:
+    """The public, differentiable operator."""
+    return PUBLIC.default(input, *state[:7], epilogue.activation, epilogue.slope, epilogue.residual)
+
+
+def batch_norm_eager(
+    input: Tensor, state: State, epilogue: Epilogue, *, inplace: bool
+) -> tuple[Tensor, Tensor]:
+    """As `batch_norm`, but it cannot be traced. Returns the output and the stats."""
+    residual, activation, slope = epilogue
+    return ops._batch_norm_eager.default(input, *state[:7], activation, slope, residual, inplace)
+
+
+def forward(
+    input: Tensor,
+    mean: Tensor | None,
+    variance: Tensor | None,
+    transform: Transform,
+    *,
+    for_backward: bool,
+    into: Tensor | None = None,
+) -> Forward:
+    """Normalizes with the given statistics, or else with the batch's."""
+    rest = *transform.flat(), for_backward
+    if into is None:
+        return Forward(*ops._batch_norm_forward.default(input, mean, variance, *rest))
+    saved = ops._batch_norm_forward_into.default(into, input, mean, variance, None, *rest)
+    return Forward(into, *saved)
+
+
+def stats(input: Tensor) -> Tensor:
+    return ops._batch_norm_stats.default(input)
+
+
+def merge(
+    rows: Tensor, running_mean: Tensor | None, running_var: Tensor | None, *, momentum: float
+) -> Merged:
+    return Merged(*ops._batch_norm_merge.default(rows, running_mean, running_var, momentum))
+
+
+def backward(
+    grad_output: Tensor,
+    saved: Saved,
+    wanted: Wanted,
+    *,
+    frozen: bool,
+    grad_means: Tensor | None = None,
+    strides: Sequence[int] = (),
+) -> Gradients:
+    rest = frozen, grad_means, list(wanted), list(strides)
+    return Gradients(*ops._batch_norm_backward.default(grad_output, *saved.flat(), *rest))
+
+
+def backward_into(
+    grad_input: Tensor, grad_output: Tensor, saved: Saved, wanted: Wanted, *, frozen: bool
+) -> Gradients:
+    rest = *saved.flat(), frozen, list(wanted[1:])
+    others = ops._batch_norm_backward_into.default(grad_input, grad_output, *rest)
+    return Gradients(grad_input, *others)
+
+
+def gradient_sums(grad_output: Tensor, saved: Saved, *, strides: Sequence[int] = ()) -> Tensor:
+    """Each channel's sums of g and of g * xhat, in float64."""
+    return ops._batch_norm_grad_sums.default(grad_output, *saved.flat(), list(strides))

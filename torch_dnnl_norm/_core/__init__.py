@@ -1,0 +1,1 @@
+"""What every operator shares. Nothing here imports the rest of the package."""

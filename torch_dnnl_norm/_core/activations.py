@@ -1,0 +1,150 @@
+"""The table of activations: their names, their stock forms, and how programs spell them."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Literal, NamedTuple, TypeAlias, get_args
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+Activation: TypeAlias = Literal["relu", "leaky_relu", "relu6", "silu", "hardswish"]
+DEFAULT_SLOPE = 0.01
+
+StockForm: TypeAlias = Callable[[Tensor, float], Tensor]
+
+
+class Spelling(NamedTuple):
+    """A stock function, or the name of a tensor method, that can compute an activation.
+
+    One whose name ends in an underscore works in place.
+    """
+
+    callee: Callable[..., Tensor] | str
+    defaults: Mapping[str, Any] = {}  # The parameters after the input, in order.
+    required: Mapping[str, Any] = {}  # The values that some of them must have.
+
+
+class Row(NamedTuple):
+    stock_form: StockForm
+    gated: bool  # One bit per element decides the gradient. Otherwise it is smooth.
+    spellings: tuple[Spelling, ...]
+
+
+class Recognized(NamedTuple):
+    activation: Activation
+    slope: Any  # Whatever the program passed.
+    in_place: bool
+
+
+ROWS: dict[Activation, Row] = {}
+
+
+def _row(name: Activation, *spellings: Spelling, gated: bool) -> Callable[[StockForm], StockForm]:
+    """Adds a row for the function below it, which must be TorchScript."""
+
+    def add(stock_form: StockForm) -> StockForm:
+        ROWS[name] = Row(stock_form, gated, spellings)
+        return stock_form
+
+    return add
+
+
+_INPLACE = {"inplace": False}
+_LIMITS, _ZERO_TO_SIX = {"min_val": -1, "max_val": 1}, {"min_val": 0, "max_val": 6}
+
+
+@_row(
+    "relu",
+    Spelling(F.relu, _INPLACE),
+    *map(Spelling, (torch.relu, torch.relu_, "relu", "relu_")),
+    gated=True,
+)
+def _relu(z: Tensor, slope: float) -> Tensor:
+    return F.relu(z)
+
+
+@_row(
+    "leaky_relu",
+    Spelling(F.leaky_relu, {"negative_slope": DEFAULT_SLOPE} | _INPLACE),
+    Spelling(F.leaky_relu_, {"negative_slope": DEFAULT_SLOPE}),
+    gated=True,
+)
+def _leaky_relu(z: Tensor, slope: float) -> Tensor:
+    return F.leaky_relu(z, slope)
+
+
+@_row(
+    "relu6",
+    Spelling(F.relu6, _INPLACE),
+    Spelling(F.hardtanh, _LIMITS | _INPLACE, _ZERO_TO_SIX),
+    Spelling(F.hardtanh_, _LIMITS, _ZERO_TO_SIX),
+    gated=True,
+)
+def _relu6(z: Tensor, slope: float) -> Tensor:
+    return F.relu6(z)
+
+
+@_row("silu", Spelling(F.silu, _INPLACE), gated=False)
+def _silu(z: Tensor, slope: float) -> Tensor:
+    return F.silu(z)
+
+
+@_row("hardswish", Spelling(F.hardswish, _INPLACE), gated=False)
+def _hardswish(z: Tensor, slope: float) -> Tensor:
+    return F.hardswish(z)
+
+
+ACTIVATIONS = (None, *get_args(Activation))
+GATED = tuple(name for name, row in ROWS.items() if row.gated)
+SPELLINGS = tuple((name, spelling) for name, row in ROWS.items() for spelling in row.spellings)
+
+
+def check_activation(activation: str | None) -> None:
+    if activation not in ACTIVATIONS:
+        raise ValueError(f"expected activation to be one of {ACTIVATIONS}, but got {activation!r}")
+
+
+def match(
+    activation: Activation, spelling: Spelling, args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> Recognized | None:
+    """What `spelling` computes from these arguments, which follow the input, if `activation`."""
+    given = spelling.defaults
+    if args or kwargs:
+        given = {**given, **dict(zip(given, args, strict=False)), **kwargs}
+        if len(given) != len(spelling.defaults) or len(args) + len(kwargs) > len(given):
+            return None
+    for name, value in spelling.required.items():
+        if type(given[name]) not in (int, float, str) or given[name] != value:
+            return None
+    if type(inplace := given.get("inplace", False)) is not bool:
+        return None
+    callee = spelling.callee
+    in_place = inplace or (callee if isinstance(callee, str) else callee.__name__).endswith("_")
+    return Recognized(activation, given.get("negative_slope", DEFAULT_SLOPE), in_place)
+
+
+def recognize(callee: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Recognized | None:
+    """The activation that a function, or the method of that name, computes from its input."""
+    found = (match(name, each, args, kwargs) for name, each in SPELLINGS if each.callee == callee)
+    return next(filter(None, found), None)
+
+
+def _none(z: Tensor, activation: str | None, slope: float) -> Tensor:
+    if activation is not None:
+        raise ValueError(f"unknown activation {activation}")
+    return z
+
+
+def _trying_first(row_name: str, stock_form: StockForm, rest: Callable[..., Tensor]) -> Any:
+    # TorchScript can follow a chain of functions, but cannot look one up in a table.
+    def activate(z: Tensor, activation: str | None, slope: float, name: str = row_name) -> Tensor:
+        if activation is not None and activation == name:
+            return stock_form(z, slope)
+        return rest(z, activation, slope)
+
+    return activate
+
+
+activate: Callable[[Tensor, str | None, float], Tensor] = _none
+for _name, _entry in ROWS.items():
+    activate = _trying_first(_name, _entry.stock_form, activate)

@@ -1,0 +1,87 @@
+"""Every private name of torch's that the package uses.
+
+Each is looked up on first use, so a torch that lacks one loses only the feature that needs it.
+"""
+
+import functools
+import pkgutil
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.autograd import forward_ad
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+# Our name for each, where it lives, and the feature that needs it.
+_NAMES = {
+    "are_transforms_active": ("torch._C:_are_functorch_transforms_active", "choosing the kernels"),
+    "tracing_state": ("torch._C:_get_tracing_state", "choosing the kernels"),
+    "StopRecomputation": ("torch.utils.checkpoint:_StopRecomputationError", "checkpointing"),
+    "suggest_memory_format": ("torch._prims_common:suggest_memory_format", "convert"),
+    "without_dispatch_modes": ("torch.utils._python_dispatch:_disable_current_modes", "convert"),
+    "innermost_saved_hooks": ("torch._C:_autograd._top_saved_tensors_default_hooks", "recompute"),
+    "allows_saved_hooks": ("torch._C:_autograd._saved_tensors_hooks_is_enabled", "recompute"),
+    "current_backward_pass": ("torch._C:_current_graph_task_id", "recompute"),
+    "after_backward": ("torch.autograd:Variable._execution_engine.queue_callback", "recompute"),
+    "has_storage": ("torch._C:_has_storage", "recompute"),
+    "assert_async": ("torch:_assert_async", "SyncBatchNorm"),
+    "distributed_world": ("torch.distributed.distributed_c10d:_world", "SyncBatchNorm"),
+    "functional_collectives": ("torch:ops._c10d_functional", "SyncBatchNorm"),
+}
+
+
+def _find(path: str, feature: str) -> Any:
+    try:
+        return pkgutil.resolve_name(path)
+    except (ImportError, AttributeError) as error:
+        raise RuntimeError(
+            f"torch_dnnl_norm needs {path.replace(':', '.')} for {feature}, "
+            f"but torch {torch.__version__} lacks it"
+        ) from error
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _NAMES:
+        raise AttributeError(name)
+    globals()[name] = found = _find(*_NAMES[name])
+    return found
+
+
+if TYPE_CHECKING:
+    from torch.nn.modules.batchnorm import _BatchNorm as BatchNormBase
+else:
+    BatchNormBase = nn.BatchNorm1d.__base__
+
+
+def check_input_rank(layer: BatchNormBase, input: Tensor) -> None:
+    layer._check_input_dim(input)
+
+
+def version_of(tensor: Tensor) -> int:
+    """How often autograd has seen `tensor` changed in place."""
+    return tensor._version
+
+
+def in_forward_mode_ad() -> bool:
+    return forward_ad._current_level >= 0
+
+
+def constant_when_traced(function: _Function) -> _Function:
+    """``torch.compiler.assume_constant_result``, which would import Dynamo."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+def never_traced(function: _Function) -> _Function:
+    """``torch.compiler.disable``, but it imports Dynamo only when `function` is called."""
+    if hasattr(torch, "_disable_dynamo"):
+        return torch._disable_dynamo(function)  # type: ignore[return-value]
+    missing = functools.wraps(function)(lambda *_: _find("torch:_disable_dynamo", "recompute"))
+    return missing  # type: ignore[return-value]
+
+
+def hide_from_checkpointing(pack: Any, outer_hooks: Any) -> None:
+    """Has selective checkpointing look past the hook `pack` for the user's own hooks."""
+    pack._checkpoint_internal, pack._user_hooks = True, outer_hooks

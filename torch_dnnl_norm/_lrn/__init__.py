@@ -1,0 +1,1 @@
+"""Local response normalization, from the raw operators up to the module."""

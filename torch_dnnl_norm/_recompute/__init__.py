@@ -1,0 +1,5 @@
+"""Training in less memory: BatchNorm's outputs are rebuilt in backward."""
+
+from .block import recompute
+
+__all__ = ["recompute"]
