@@ -30,13 +30,13 @@ def trace_layer(
         return create("get_attr", f"{path}.{name}" if path else name, (), {})
 
     in_training, in_eval = state_of(layer, not frozen), state_of(layer, False)
-    mean, var = attribute("running_mean"), attribute("running_var")
+    mean, var, counter = map(attribute, ("running_mean", "running_var", "num_batches_tracked"))
     training = (
         attribute("training") if in_training.training > in_eval.training else in_eval.training
     )
     momentum: Any = 0.0 if in_training.running_mean is None else in_training.momentum
     if in_training.counter is not None:
-        count = create("call_method", "add_", (attribute("num_batches_tracked"), training * 1), {})
+        count = create("call_method", "add_", (counter, training * 1), {})
         if momentum is None:
             momentum = 1.0 / count.clamp(min=1).item()
         else:  # Dead-code elimination would drop a count that nothing reads.

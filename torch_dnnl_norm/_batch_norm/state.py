@@ -35,7 +35,8 @@ def move_average(running: Tensor, batch: Tensor, momentum: float | Tensor) -> Te
 
 def store_statistic(running: Tensor, value: Tensor) -> None:
     """Stock saves the running statistics for backward, so their version must stay as it is."""
-    (running if torch.compiler.is_compiling() else running.data).copy_(value)
+    traced = torch.compiler.is_compiling() or torch.jit.is_tracing()
+    (running if traced else running.data).copy_(value)
 
 
 def run_counted(normalize: Callable[[State], Tensor], input: Tensor, state: State) -> Tensor:

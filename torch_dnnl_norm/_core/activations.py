@@ -56,7 +56,7 @@ _LIMITS, _ZERO_TO_SIX = {"min_val": -1, "max_val": 1}, {"min_val": 0, "max_val":
 @_row(
     "relu",
     Spelling(F.relu, _INPLACE),
-    *map(Spelling, (torch.relu, torch.relu_, "relu", "relu_")),
+    *(Spelling(torch.relu), Spelling(torch.relu_), Spelling("relu"), Spelling("relu_")),
     gated=True,
 )
 def _relu(z: Tensor, slope: float) -> Tensor:
