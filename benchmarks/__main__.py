@@ -19,6 +19,7 @@ SUITES = {
     "compiled": "models.run_compiled",
     "memory": "memory.run",
     "sync": "sync.run",
+    "gpu": "gpu.run",
 }
 WARM_ALLOCATOR = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(16 << 30)}
 
@@ -29,7 +30,7 @@ def parse_arguments() -> argparse.Namespace:
     add("suites", nargs="+", choices=list(SUITES))
     add("--device", default="cpu", choices=["cpu", "cuda"])
     add("--rounds", type=int, default=7)
-    add("--only", nargs="+", help="models, or words from the titles of tables")
+    add("--only", nargs="+", help="models, dtypes, or words from the titles of tables")
     add(
         "--skip",
         nargs="+",
@@ -37,6 +38,7 @@ def parse_arguments() -> argparse.Namespace:
         choices=["stock eager", "torch.compile", "oneDNN", "oneDNN blocked"],
     )
     add("--detail", action="store_true", help="print a row for each shape")
+    add("--miniature", action="store_true", help="try the gpu suite out, on tiny tensors")
     add("--seed", type=int, default=0, help="for the sweep")
     add("--default-allocator", action="store_true", help="leave glibc's malloc as users have it")
     add("--json", type=Path, help="save the figures here")

@@ -25,35 +25,53 @@ class Layer:
     """One layer's data. On a GPU there are enough inputs that L2 never holds the next one."""
 
     def __init__(
-        self, shape: Sequence[int], layout: str, dtype: torch.dtype, device: str, training: bool
+        self,
+        shape: Sequence[int],
+        layout: str,
+        dtype: torch.dtype,
+        device: str,
+        training: bool,
+        residual: bool = False,
     ) -> None:
         def new() -> Tensor:
             x = torch.randn(shape, dtype=dtype, device=device)
             return x.movedim(1, -1).contiguous().movedim(-1, 1) if layout == "NHWC" else x
 
-        self.x, self.grad, self.training = new(), new(), training
+        def new_case() -> tuple[list[Tensor], Tensor]:
+            return [new().requires_grad_(training) for _ in range(1 + residual)], new()
+
+        cases = [new_case()]
+        self.x, self.grad = cases[0][0][0].detach(), cases[0][1]
+        self.training, self.residual = training, residual
         spare = 0 if device == "cpu" else min(_GPU_CACHE_BYTES // self.x.nbytes, 64)
-        pairs = [(self.x, self.grad)] + [(new(), new()) for _ in range(spare)]
-        self._pairs = itertools.cycle([(x.detach().requires_grad_(training), g) for x, g in pairs])
+        cases += [new_case() for _ in range(spare)]
+        self.period = len(cases)  # After this many calls, the inputs come round again.
+        self._cases = itertools.cycle(cases)
 
     def copy(self) -> Call:
-        y, dx = torch.empty_like(self.x), torch.empty_like(self.x)
+        """Moves each tensor once."""
+        y, dx, dresidual = (torch.empty_like(self.x) for _ in range(3))
 
         @torch.no_grad()
         def run() -> None:
-            x, grad = next(self._pairs)
-            y.copy_(x)
+            (x, *residual), grad = next(self._cases)
+            if residual:
+                torch.add(x, *residual, out=y)
+            else:
+                y.copy_(x)
             if self.training:
                 torch.add(x, grad, out=dx)
+                if residual:
+                    dresidual.zero_()
 
         return run
 
     def through_autograd(self, forward: Callable[..., Tensor], *parameters: Tensor) -> Call:
         def run() -> None:
-            x, grad = next(self._pairs)
-            y = forward(x)
+            inputs, grad = next(self._cases)
+            y = forward(*inputs)
             if self.training:
-                torch.autograd.grad(y, (x, *parameters), grad)
+                torch.autograd.grad(y, (*inputs, *parameters), grad)
 
         return run
 
@@ -72,7 +90,7 @@ class Layer:
             return self.through_autograd(torch.compile(stock), *parameters)
 
         def library(arrange: Callable[[Tensor], Tensor]) -> Call:
-            if onednn.MISSING or not self.x.is_cpu:
+            if onednn.MISSING or not self.x.is_cpu or self.residual:
                 raise onednn.Unsupported
             calls = bind_onednn(*map(arrange, (self.x, self.x, self.grad, self.grad)))
             return lambda: [call() for call in calls]
@@ -99,12 +117,16 @@ def batch_norm(layer: Layer, names: Collection[str], activation: str | None) -> 
     training, vector = layer.training, {"size": layer.x.shape[1:2], "device": layer.x.device}
     weight, bias = (torch.rand(**vector).add(0.5).requires_grad_(training) for _ in range(2))
     mean, var = torch.zeros(**vector), torch.ones(**vector)
+    activate = _IN_PLACE[activation]
 
-    def ours(x: Tensor) -> Tensor:
-        return dn.functional.batch_norm(x, mean, var, weight, bias, training, activation=activation)
+    def ours(x: Tensor, residual: Tensor | None = None) -> Tensor:
+        return dn.functional.batch_norm(
+            x, mean, var, weight, bias, training, activation=activation, residual=residual
+        )
 
-    def stock(x: Tensor, activate: Callable[[Tensor], Tensor] = _IN_PLACE[activation]) -> Tensor:
-        return activate(F.batch_norm(x, mean, var, weight, bias, training))
+    def stock(x: Tensor, residual: Tensor | None = None) -> Tensor:
+        y = F.batch_norm(x, mean, var, weight, bias, training)
+        return activate(y if residual is None else y.add_(residual))
 
     def bind_onednn(x: Tensor, y: Tensor, dy: Tensor, dx: Tensor) -> list[Call]:
         flags = Flags.USE_SCALESHIFT | Flags.FUSE_NORM_RELU

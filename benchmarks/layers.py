@@ -36,15 +36,7 @@ def _weighted_totals(
                 rows.append((f"{layout} {channels}x{side}x{side}", times))
         rows.append((f"{layout} total", totals[layout]))
     peers = [name for name in names if name != "ours" and name in totals[LAYOUTS[0]]]
-    timing.print_table(
-        f"{title}. Each peer's time is a multiple of ours.",
-        ["", "ours, ms", "ours / copy", *peers[1:]],
-        [
-            [label, 1e3 * t["ours"], t["ours"] / t["copy"]]
-            + [t[name] / t["ours"] if name in t else "" for name in peers[1:]]
-            for label, t in rows
-        ],
-    )
+    timing.print_against_ours(title, rows, peers[1:])
     return totals
 
 

@@ -19,16 +19,22 @@ from . import timing
 MODELS = ["mobilenet_v2", "efficientnet_b0", "densenet121", "resnet50"]
 
 
+def _requested(which: str) -> int:
+    """Unlike memory_allocated, this leaves out the slack of up to 1 MB in each cached block."""
+    return torch.cuda.memory_stats()[f"requested_bytes.all.{which}"]
+
+
 def allocations(forward: Callable[[], Tensor], device: str) -> tuple[int, int]:
     """The bytes that a step has allocated when `forward` returns its loss, and at its peak."""
     gc.collect()
     if device == "cuda":
+        forward().backward()  # cuBLAS allocates its workspace on first use, and keeps it.
         torch.cuda.reset_peak_memory_stats()
-        before = torch.cuda.memory_allocated()
+        before = _requested("current")
         loss = forward()
-        held = torch.cuda.memory_allocated() - before
+        held = _requested("current") - before
         loss.backward()
-        return held, torch.cuda.max_memory_allocated() - before
+        return held, _requested("peak") - before
     # The CPU allocator keeps no totals, but reports each allocation and release to the profiler.
     with torch.autograd.profiler.profile(profile_memory=True) as profile:
         loss = forward()

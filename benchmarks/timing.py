@@ -4,7 +4,7 @@ import gc
 import math
 import statistics
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import torch
 
@@ -44,6 +44,44 @@ def race(contenders: dict[str, Callable[[], object]], rounds: int) -> dict[str, 
     finally:
         gc.enable()
     return {name: statistics.median(times) for name, times in samples.items()}
+
+
+def _capture(run: Callable[[], object], calls: int) -> Callable[[], None]:
+    """The replay of `calls` calls. torch.cuda.graph would empty the allocator's cache each time."""
+    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(stream):
+        run()  # Libraries set up a new stream on first use, which a capture forbids.
+        stream.synchronize()
+        graph.capture_begin()
+        for _ in range(calls):
+            run()
+        graph.capture_end()
+    return graph.replay
+
+
+def race_graphs(
+    contenders: dict[str, Callable[[], object]], rounds: int, calls: int
+) -> dict[str, float]:
+    """As `race`, on CUDA graphs of `calls` calls each. Returns the seconds of one call."""
+    seconds = race({name: _capture(run, calls) for name, run in contenders.items()}, rounds)
+    torch.cuda.empty_cache()  # Each graph had a pool of its own.
+    return {name: total / calls for name, total in seconds.items()}
+
+
+def print_against_ours(
+    title: str, rows: Iterable[tuple[str, Mapping[str, float]]], peers: Sequence[str]
+) -> None:
+    """Prints a row for each label, from its seconds by contender."""
+    print_table(
+        f"{title}. Each peer's time is a multiple of ours.",
+        ["", "ours, ms", "ours / copy", *peers],
+        [
+            [label, 1e3 * t["ours"], t["ours"] / t["copy"]]
+            + [t[name] / t["ours"] if name in t else "" for name in peers]
+            for label, t in rows
+        ],
+    )
 
 
 def print_table(title: str, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
