@@ -9,6 +9,7 @@ import torch_dnnl_norm as dn
 from torch_dnnl_norm._core import library as _library
 
 from support import emulation
+from support.gpu import prepare_gpu
 
 CUDA = ["cuda"] if dn.info().cuda and torch.cuda.is_available() else []
 BACKENDS = [*_library.usable_cpu_isas(), "cuda_emulated", *CUDA]
@@ -21,6 +22,9 @@ def pytest_addoption(parser):
         help=f"the kernels to test, with commas between: any of {', '.join(BACKENDS)}. "
         "Default: $DNNL_NORM_BACKEND, or else all.",
     )
+    parser.addoption(
+        "--shard", default="0/1", metavar="I/N", help="run every Nth test, starting with number I"
+    )
 
 
 def chosen_backends(config):
@@ -29,9 +33,12 @@ def chosen_backends(config):
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "gpu: runs on a real GPU")
+    config.addinivalue_line("markers", "on_device: would be marked gpu, were its backend cuda")
     config.addinivalue_line("markers", "emulator: builds and runs the CUDA emulator")
     if missing := set(chosen_backends(config)) - set(BACKENDS):
         raise pytest.UsageError(f"no backend {sorted(missing)} here, only {BACKENDS}")
+    if "cuda" in chosen_backends(config):
+        prepare_gpu()
 
 
 def pytest_generate_tests(metafunc):
@@ -41,8 +48,15 @@ def pytest_generate_tests(metafunc):
     own = " ".join(str(mark.args[0]) for mark in metafunc.definition.iter_markers("parametrize"))
     for fixture, values in (("backend", backends), ("device", devices)):
         if fixture in metafunc.fixturenames and fixture not in re.findall(r"\w+", own):
-            marked = [pytest.param(v, marks=[pytest.mark.gpu] * (v == "cuda")) for v in values]
+            marks = {"cuda": pytest.mark.gpu}
+            marked = [pytest.param(v, marks=marks.get(v, pytest.mark.on_device)) for v in values]
             metafunc.parametrize(fixture, marked, indirect=True)
+
+
+@pytest.hookimpl(trylast=True)  # After -k and -m have chosen.
+def pytest_collection_modifyitems(config, items):
+    index, count = map(int, config.getoption("shard").split("/"))
+    items[:] = items[index::count]
 
 
 def pytest_runtest_setup(item):

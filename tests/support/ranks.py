@@ -9,6 +9,8 @@ import traceback
 import torch
 import torch.distributed as dist
 
+from support.gpu import prepare_gpu
+
 TIMEOUT = 60
 
 
@@ -18,6 +20,7 @@ def _serve(rank, size, device, store, pipe):
     torch.set_num_threads(1)
     if device == "cuda":
         torch.cuda.set_device(rank % torch.cuda.device_count())
+        prepare_gpu()
     # NCCL needs a GPU for each rank. Gloo takes CUDA tensors too.
     backend = "nccl" if device == "cuda" and torch.cuda.device_count() >= size else "gloo"
     timeout = datetime.timedelta(seconds=TIMEOUT)
