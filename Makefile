@@ -14,7 +14,7 @@ CXX_FILES = $(shell find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.cu'
 COPY_TREE = mkdir -p $(1) && git ls-files -co --exclude-standard | tar -cf - -T - | tar -xf - -C $(1)
 
 .PHONY: build demo test bench lint sanitize fuzz test-huge test-portable test-install \
-	test-concurrency test-oldest-torch test-newest-torch
+	test-concurrency test-onednn test-oldest-torch test-newest-torch
 
 build: $(VENV)/.built
 
@@ -66,6 +66,16 @@ test-install: $(VENV)/.ready
 
 test-concurrency: build
 	$(PYTEST) tests/operators/test_concurrency.py
+
+# The tests' default oneDNN is Intel's wheel of 3.2. This one needs its own libstdc++.
+ONEDNN := $(abspath build/onednn)
+$(ONEDNN)/lib/libdnnl.so:
+	micromamba create --quiet --yes --prefix $(ONEDNN) --override-channels --channel conda-forge \
+		"onednn=3.13.*=omp*"
+
+test-onednn: build $(ONEDNN)/lib/libdnnl.so
+	DNNL_LIBRARY=$(ONEDNN)/lib/libdnnl.so LD_PRELOAD=$(ONEDNN)/lib/libstdc++.so.6 \
+		$(PYTEST) -k "not cuda" tests/primitives/test_onednn.py
 
 test-oldest-torch:
 	$(call COPY_TREE,build/oldest-torch)

@@ -22,7 +22,8 @@ _ARGUMENTS = {
 }
 _DTYPES = {torch.float16: 1, torch.bfloat16: 2, torch.float32: 3, torch.int8: 5}
 _BLOCKED_TAGS = {8: 102, 16: 78}  # nChw8c and nChw16c
-_QUERY_WORKSPACE, _UNIMPLEMENTED, _ELTWISE_RELU = 135, 3, 0x20
+_QUERY_KIND, _QUERY_WEIGHTS, _QUERY_WORKSPACE = 2, 131, 135
+_UNIMPLEMENTED, _ELTWISE_RELU = 3, 0x20
 PATH = Path(os.environ.get("DNNL_LIBRARY") or Path(sys.prefix, "lib", "libdnnl.so"))
 MISSING = None if PATH.exists() else "oneDNN is absent: install onednn-cpu-gomp or set DNNL_LIBRARY"
 
@@ -85,15 +86,31 @@ def _describe(tensor: torch.Tensor) -> c_void_p:
     return _create("memory_desc_create_with_strides", *common, dims(*tensor.stride()))
 
 
+def _size(memory_descriptor: c_void_p) -> int:
+    return _library().dnnl_memory_desc_get_size(memory_descriptor) if memory_descriptor else 0
+
+
 class Primitive:
     def __init__(self, kind: str, *args: object) -> None:
         self.descriptor = _create(f"{kind}_primitive_desc_create", _engine(), *args)
         self._handle = _create("primitive_create", self.descriptor)
-        query = _library().dnnl_primitive_desc_query_md
-        self._workspace = c_void_p(query(self.descriptor, _QUERY_WORKSPACE, 0))
+        self._workspace = self._memory_descriptor(_QUERY_WORKSPACE)
+
+    def _memory_descriptor(self, query: int) -> c_void_p:
+        return c_void_p(_library().dnnl_primitive_desc_query_md(self.descriptor, query, 0))
+
+    @property
+    def kind(self) -> int:
+        kind = ctypes.c_int()
+        _call("primitive_desc_query", self.descriptor, _QUERY_KIND, 0, byref(kind))
+        return kind.value
+
+    @property
+    def weights_bytes(self) -> int:
+        return _size(self._memory_descriptor(_QUERY_WEIGHTS))
 
     def new_workspace(self) -> torch.Tensor | None:
-        size = _library().dnnl_memory_desc_get_size(self._workspace) if self._workspace else 0
+        size = _size(self._workspace)
         return torch.zeros(size, dtype=torch.uint8) if size else None
 
     def bind(self, **tensors: torch.Tensor | None) -> Callable[[], None]:
@@ -121,6 +138,10 @@ def _relu_attribute(slope: float) -> c_void_p:
     return attribute
 
 
+def _hint(primitive: Primitive | None) -> c_void_p | None:
+    return None if primitive is None else primitive.descriptor
+
+
 def batch_norm_forward(
     kind: PropKind, x: torch.Tensor, eps: float, flags: int, relu_slope: float | None = None
 ) -> Primitive:
@@ -130,9 +151,9 @@ def batch_norm_forward(
 
 
 def batch_norm_backward(
-    kind: PropKind, x: torch.Tensor, eps: float, flags: int, hint: Primitive
+    kind: PropKind, x: torch.Tensor, eps: float, flags: int, hint: Primitive | None
 ) -> Primitive:
-    arguments = int(kind), *[_describe(x)] * 3, c_float(eps), int(flags), hint.descriptor, None
+    arguments = int(kind), *[_describe(x)] * 3, c_float(eps), int(flags), _hint(hint), None
     return Primitive("batch_normalization_backward", *arguments)
 
 
@@ -145,9 +166,9 @@ def lrn_forward(
 
 
 def lrn_backward(
-    algorithm: int, x: torch.Tensor, size: int, *rest: float, hint: Primitive
+    algorithm: int, x: torch.Tensor, size: int, *rest: float, hint: Primitive | None
 ) -> Primitive:
     window = c_int64(size), *map(c_float, rest)
     return Primitive(
-        "lrn_backward", int(algorithm), *[_describe(x)] * 3, *window, hint.descriptor, None
+        "lrn_backward", int(algorithm), *[_describe(x)] * 3, *window, _hint(hint), None
     )

@@ -3,7 +3,7 @@
 from . import _backend, functional, primitives
 from ._batch_norm.modules import BatchNorm1d, BatchNorm2d, BatchNorm3d
 from ._convert import convert, report, revert
-from ._core.enums import Algorithm, Flags, PropKind
+from ._core.enums import Algorithm, Flags, PrimitiveKind, PropKind
 from ._core.library import info
 from ._lrn.modules import LocalResponseNorm
 from ._recompute import recompute
@@ -18,6 +18,7 @@ __all__ = [
     "BatchNorm3d",
     "Flags",
     "LocalResponseNorm",
+    "PrimitiveKind",
     "PropKind",
     "SyncBatchNorm",
     "convert",

@@ -119,3 +119,61 @@ def test_lrn(backend, algorithm, shape, layout):
         theirs.bind(src=x, diff_dst=dy, diff_src=dx, workspace=workspace)()
         backward = ours.LRNBackward(algorithm, our_x, *window, hint=forward)
         agree(backward.execute(our_x, our_dy), dx, f"diff_src with {window}")
+
+
+def test_kinds_and_weights(shape, layout):
+    x = layout(torch.randn(shape))
+    for flags in map(Flags, range(8)):
+        primitive = ours.BatchNormForward(TRAINING, x, EPS, flags)
+        theirs = onednn.batch_norm_forward(TRAINING, x, EPS, flags)
+        weights = primitive.weights_desc
+        assert primitive.kind == theirs.kind
+        assert (0 if weights is None else weights.nbytes) == theirs.weights_bytes
+    arguments = TRAINING, Algorithm.LRN_ACROSS_CHANNELS, x, 3, 0.8, 0.75, 1.5
+    assert ours.LRNForward(*arguments).kind == onednn.lrn_forward(*arguments).kind
+
+
+@pytest.mark.parametrize("has_hint", [False, True], ids=["no hint", "inference hint"])
+def test_backward_without_a_training_hint(has_hint, shape, layout):
+    x, dy = layout(torch.randn(shape)), layout(torch.randn(shape))
+    kind, dx = PropKind.BACKWARD, torch.empty_like(x)
+    eps = 2 * EPS  # Or oneDNN's cache would answer with what another test made from a real hint.
+    stats = channel_inputs(Flags.USE_GLOBAL_STATS, shape[1])
+    for flags, more in itertools.product(map(Flags, (0, 1, 8, 9)), map(Flags, (0, 1))):
+        hint, their_hint = (
+            create(INFERENCE, x, eps, flags | more) if has_hint else None
+            for create in (ours.BatchNormForward, onednn.batch_norm_forward)
+        )
+        backward = ours.BatchNormBackward(kind, x, eps, flags, hint=hint, allow_empty=True)
+        try:
+            theirs = onednn.batch_norm_backward(kind, x, eps, flags, their_hint)
+        except onednn.Unsupported:
+            assert not backward
+        else:
+            theirs.bind(src=x, **stats, diff_dst=dy, diff_src=dx)()
+            agree(backward.execute(x, **stats, diff_dst=dy).diff_src, dx, repr(flags))
+
+    for algorithm in Algorithm:
+        arguments = algorithm, x, 5, 0.8, 0.75, 1.5
+        hint, their_hint = (
+            create(INFERENCE, *arguments) if has_hint else None
+            for create in (ours.LRNForward, onednn.lrn_forward)
+        )
+        onednn.lrn_backward(*arguments, hint=their_hint).bind(src=x, diff_dst=dy, diff_src=dx)()
+        agree(ours.LRNBackward(*arguments, hint=hint).execute(x, dy), dx, algorithm.name)
+
+
+def test_only_our_relu_post_op_gates_backward(shape, layout):
+    """A documented difference: ours is oneDNN's backward of the gated gradient."""
+    x, dy = layout(torch.randn(shape)), layout(torch.randn(shape))
+    hint, forward, their_hint, buffers = run_forward("cpu", TRAINING, Flags.NONE, x, 0.0)
+    agree(forward.dst, buffers["dst"], "dst")
+    assert buffers["workspace"] is None
+    saved, dx = {name: buffers[name] for name in ("src", "mean", "variance")}, torch.empty_like(x)
+    theirs = onednn.batch_norm_backward(PropKind.BACKWARD, x, EPS, 0, their_hint)
+    backward = ours.BatchNormBackward(PropKind.BACKWARD, x, EPS, hint=hint)
+    gated = backward.execute(**saved, diff_dst=dy, workspace=forward.workspace).diff_src
+    theirs.bind(**saved, diff_dst=dy, diff_src=dx)()
+    assert not torch.allclose(gated, dx, atol=0.01)
+    theirs.bind(**saved, diff_dst=dy.mul_(forward.dst > 0), diff_src=dx)()
+    agree(gated, dx, "diff_src")

@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from torch_dnnl_norm import Algorithm, Flags, PropKind
+from torch_dnnl_norm import Algorithm, Flags, PrimitiveKind, PropKind, info
 from torch_dnnl_norm.primitives import (
     BatchNormBackward,
     BatchNormForward,
@@ -160,6 +160,94 @@ def test_queries():
         lrn.alpha = 1.0
 
 
+def test_kind_post_ops_and_packed_descriptors():
+    forward, backward = pair()
+    assert forward.kind is backward.kind is PrimitiveKind.BATCH_NORMALIZATION
+    assert LRN.kind is PrimitiveKind.LRN
+    assert forward.post_ops == backward.post_ops == LRN.post_ops == ()
+    assert BatchNormForward(INFERENCE, DESC, post_ops=iter([Relu(0.5)])).post_ops == (Relu(0.5),)
+    assert BatchNormForward(TRAINING, DESC, flags=FUSED, post_ops=[Relu()]).post_ops == (Relu(),)
+    for packed in (forward.scale_shift_desc, backward.diff_scale_shift_desc):
+        assert (packed.shape, packed.dtype, packed.is_meta) == ((2, 6), torch.float32, True)
+    data_only = BatchNormBackward(BACKWARD_DATA, DESC, flags=Flags.USE_SCALESHIFT)
+    assert data_only.scale_shift_desc.shape == (2, 6)
+    assert forward.diff_scale_shift_desc is data_only.diff_scale_shift_desc is None
+    assert pair(flags=Flags.USE_SCALE)[0].scale_shift_desc is LRN.scale_shift_desc is None
+
+
+def test_impl_info_follows_the_descriptors_device(device):
+    src = torch.empty(SHAPE, device=device)
+    for primitive in (*pair(src), LRNBackward(ACROSS, src, 3, 1.0, 0.75)):
+        assert (info().cpu_isa if device == "cpu" else "cuda") in primitive.impl_info
+    assert info().cpu_isa in PLAIN.impl_info
+
+
+@pytest.mark.parametrize("packed", [False, True])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_every_result_goes_into_the_callers_buffer(backend, dtype, packed):
+    rng = random.Random(0)
+    x, addend, dy = torch.randn(3, *SHAPE, dtype=dtype, device=backend)
+    both = torch.randn(2, 6, device=backend)
+    forward, backward = pair(x, Flags.USE_SCALESHIFT | Flags.FUSE_NORM_ADD_RELU)
+
+    def execute(primitive, *arguments, **keywords):
+        expected = primitive.execute(*arguments, **keywords)
+        out = {
+            name: None if t is None else scrambled(torch.ones_like(t), rng)
+            if t.dim() == 4 else torch.stack([torch.ones_like(t)] * 2, -1)[..., 0]
+            for name, t in expected._asdict().items()
+        }  # fmt: skip
+        result = primitive.execute(*arguments, **keywords, out=out)
+        for actual, buffer, wanted in zip(result, out.values(), expected, strict=True):
+            assert actual is buffer and (wanted is None or torch.equal(actual, wanted))
+        return result
+
+    scale = {"scale_shift": both} if packed else {"scale": both[0]}
+    shift = {} if packed else {"shift": both[1]}
+    _, mean, variance, workspace = execute(forward, x, src_1=addend, **scale, **shift)
+    execute(backward, x, mean, variance, dy, workspace=workspace, **scale)
+
+
+def test_out_takes_a_longer_workspace_and_works_in_place():
+    x, dy = torch.randn(2, *SHAPE)
+    forward, backward = pair(x, Flags.FUSE_NORM_RELU)
+    y, *stats, workspace = forward.execute(x)
+    dx = backward.execute(x, *stats, dy, workspace=workspace).diff_src
+    longer = torch.full((99,), 7, dtype=torch.uint8)
+    assert forward.execute(x, out={"workspace": longer}).workspace is longer
+    assert longer[len(workspace) :].eq(7).all()
+    backward.execute(x, *stats, dy, workspace=longer, out={"diff_src": dy})
+    forward.execute(x, out={"dst": x})
+    assert torch.equal(x, y) and torch.equal(dy, dx)
+
+    lrn_backward = LRNBackward(ACROSS, x, 3, 1.0, 0.75)
+    y, dx = LRN.execute(x).dst, lrn_backward.execute(x, dy)
+    assert lrn_backward.execute(x, dy, out={"diff_src": dy}) is dy
+    assert LRN.execute(x, out={"dst": x}).dst is x
+    assert torch.equal(x, y) and torch.equal(dy, dx)
+    with pytest.raises(TypeError, match="out to map names"):
+        LRN.execute(x, out=x)
+
+
+@pytest.mark.parametrize("other", ["diff_src", "diff_dst"])
+def test_diff_src_1_takes_the_layout_of_diff_dst(other):
+    x, flags = torch.randn(SHAPE), Flags.FUSE_NORM_ADD_RELU
+    forward = BatchNormForward(TRAINING, x, flags=flags)
+    y, *stats, workspace = forward.execute(x, src_1=x.flip(0))
+    layout = {other: channels_last(DESC)}
+    backward = BatchNormBackward(BACKWARD, x, flags=flags, hint=forward, **layout)
+    result = backward.execute(x, *stats, x.cos(), workspace=workspace)
+    assert result.diff_src_1.stride() == backward.diff_dst_desc.stride() != result.diff_src.stride()
+    assert torch.equal(result.diff_src_1, x.cos() * (y > 0))
+
+
+def test_lrn_backward_kinds_compute_the_same():
+    x, dy = torch.randn(2, *SHAPE)
+    both = [LRNBackward(ACROSS, x, 3, 1.0, 0.75, prop_kind=k) for k in (BACKWARD, BACKWARD_DATA)]
+    assert [primitive.prop_kind for primitive in both] == [BACKWARD, BACKWARD_DATA]
+    assert torch.equal(*(primitive.execute(x, dy) for primitive in both))
+
+
 def forward_with(kind=TRAINING, src=DESC, **options):
     return lambda **more: BatchNormForward(kind, src, **options, **more)
 
@@ -190,7 +278,10 @@ LRN = LRNForward(TRAINING, ACROSS, DESC, 3, 1.0, 0.75)
         (forward_with(post_ops=[Relu(0.1)]), NotImplementedError, "negative_slope"),
         (forward_with(INFERENCE, post_ops=[Relu(), Relu()]), NotImplementedError, "post_ops"),
         (backward_with(PLAIN, TRAINING), ValueError, "prop_kind"),
-        (backward_with(None), ValueError, "hint"),
+        (backward_with(None, flags=Flags.FUSE_NORM_RELU), ValueError, "hint.*workspace"),
+        (backward_with(None, flags=Flags.FUSE_NORM_ADD_RELU), ValueError, "hint.*workspace"),
+        (backward_with(forward_with(INFERENCE, post_ops=[Relu()])()), ValueError, "hint.*ReLU"),
+        (backward_with(BatchNormForward(INFERENCE, DESC[1:])), ValueError, "hint.*shape"),
         (backward_with(LRN), ValueError, "hint"),
         (backward_with(PLAIN, flags=Flags.FUSE_NORM_RELU), ValueError, "hint.*flags"),
         (backward_with(pair(flags=Flags.FUSE_NORM_RELU)[0]), ValueError, "hint.*flags"),
@@ -201,6 +292,7 @@ LRN = LRNForward(TRAINING, ACROSS, DESC, 3, 1.0, 0.75)
         (lrn_with(3, torch.inf, 0.75), ValueError, "alpha"),
         (lrn_with(3, 1.0, 0.75, algorithm=1), ValueError, "algorithm"),
         (lambda **k: LRNBackward(ACROSS, DESC, 5, 1.0, 0.75, hint=LRN, **k), ValueError, "hint"),
+        (lambda **k: LRNBackward(ACROSS, DESC, 3, 1, 1, prop_kind=64, **k), ValueError, "prop_k"),
     ],
 )
 def test_bad_descriptors(create, error, cause):
@@ -208,8 +300,9 @@ def test_bad_descriptors(create, error, cause):
         create()
     empty = create(allow_empty=True)
     assert not empty
-    with pytest.raises(ValueError, match="empty"):
-        _ = empty.src_desc
+    for query in ("src_desc", "kind", "post_ops", "impl_info", "scale_shift_desc"):
+        with pytest.raises(ValueError, match="empty"):
+            getattr(empty, query)
     with pytest.raises(ValueError, match="empty"):
         empty.execute(*[DESC] * {BatchNormBackward: 4, LRNBackward: 2}.get(type(empty), 1))
 
@@ -222,7 +315,9 @@ def test_bad_arguments_change_nothing():
     workspace = forward.execute(**good).workspace
     saved = {"src": x, "mean": vector, "variance": vector, "diff_dst": x.clone(), "scale": vector}
     saved |= {"workspace": workspace, "diff_src": dst}
-    before = memory.clone()
+    before, spare = memory.clone(), memory[900:906]
+    with torch.inference_mode():
+        read_only = torch.ones(6)
     for primitive, arguments, change, cause in [
         (forward, good, {"src": x[1:]}, "src to match"),
         (forward, good, {"src": x.double()}, "src to match"),
@@ -242,6 +337,19 @@ def test_bad_arguments_change_nothing():
         (backward, saved, {"diff_src": x}, "overlaps src"),
         (LRN, {"src": x}, {"dst": shifted}, "overlaps src"),
         (LRN, {"src": x}, {"dst": dst[1:]}, "dst to match"),
+        (LRN, {"src": x}, {"out": {"workspace": workspace}}, "results.*'workspace'"),
+        (forward, good, {"out": {"dst": x}}, "one buffer for dst"),
+        (forward, good, {"out": {"man": spare}}, "results.*'mean'.*'man'"),
+        (forward, good, {"out": {"mean": spare.double()}}, "mean to match"),
+        (forward, good, {"out": {"mean": spare[:1].expand(6)}}, "overlaps itself"),
+        (forward, good, {"out": {"mean": spare, "variance": spare}}, "overlaps mean"),
+        (forward, good, {"out": {"mean": vector}}, "overlaps scale"),
+        (forward, good, {"out": {"variance": memory[510:516]}}, "overlaps dst"),
+        (forward, good, {"out": {"variance": read_only}}, "inference tensor"),
+        (forward, good, {"out": {"workspace": workspace[:-1]}}, "workspace to match"),
+        (backward, saved, {"out": {"diff_scale": vector}}, "overlaps mean"),
+        (backward, saved, {"out": {"diff_src_1": x.clone()}}, "results.*'diff_src_1'"),
+        (backward, saved, {"out": {"diff_scale_shift": torch.ones(2, 6)}}, "results"),
     ]:
         with pytest.raises(ValueError, match=cause):
             primitive.execute(**arguments | change)

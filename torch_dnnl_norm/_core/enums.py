@@ -35,6 +35,13 @@ class PropKind(enum.IntEnum):
     BACKWARD_DATA = 160
 
 
+class PrimitiveKind(enum.IntEnum):
+    """Which operation a primitive computes."""
+
+    LRN = 8
+    BATCH_NORMALIZATION = 9
+
+
 class Algorithm(enum.IntEnum):
     """Where an LRN window lies."""
 

@@ -1,13 +1,18 @@
-"""What all primitives share: `allow_empty`, hints, and the descriptor queries."""
+"""What all primitives share: `allow_empty`, hints, post-ops and the queries."""
 
 import contextlib
 from collections.abc import Iterator
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, ClassVar, Generic, NoReturn, TypeVar, cast
 
 from torch import Tensor
 
-from .._core.enums import PropKind
+from .._core.checks import real
+from .._core.enums import Algorithm, Flags, PrimitiveKind, PropKind
+from .._core.library import info
 from ._memory import allocate
+
+T = TypeVar("T")
 
 FORWARD_KINDS = (PropKind.FORWARD_TRAINING, PropKind.FORWARD_INFERENCE)
 BACKWARD_KINDS = (PropKind.BACKWARD, PropKind.BACKWARD_DATA)
@@ -20,39 +25,91 @@ def checked_kind(prop_kind: int, allowed: tuple[PropKind, PropKind]) -> PropKind
     return PropKind(prop_kind)
 
 
-def query(name: str) -> Any:
-    """A read-only property. It is None where it does not apply."""
+@dataclass(frozen=True)
+class Relu:
+    """The ReLU post-op. With a slope it is a leaky ReLU, for inference only."""
 
-    def get(self: "Primitive") -> Any:
-        self._check_not_empty()
-        value = self._queries.get(name)
+    negative_slope: float = 0.0
+
+    def __post_init__(self) -> None:
+        real("negative_slope", self.negative_slope)
+
+
+class Query(Generic[T]):
+    """A read-only attribute of a primitive. It is None where it does not apply."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+    def __get__(self, primitive: "Primitive | None", owner: type | None = None) -> T:
+        if primitive is None:
+            return cast(T, self)
+        primitive._check_not_empty()
+        value = primitive._queries.get(self.name)
         # A copy, so that the caller cannot change the primitive through it.
-        return allocate(value, "meta") if isinstance(value, Tensor) else value
+        return cast(T, allocate(value, "meta") if isinstance(value, Tensor) else value)
 
-    return property(get)
+    def __set__(self, primitive: "Primitive", value: T) -> NoReturn:
+        raise AttributeError(f"a primitive's {self.name} is fixed when it is created")
 
 
 class Primitive:
-    prop_kind = query("prop_kind")
-    epsilon = query("epsilon")
-    flags = query("flags")
-    algorithm = query("algorithm")
-    local_size = query("local_size")
-    alpha = query("alpha")
-    beta = query("beta")
-    k = query("k")
-    src_desc = query("src")
-    dst_desc = query("dst")
-    weights_desc = query("weights")
-    mean_desc = query("mean")
-    variance_desc = query("variance")
-    workspace_desc = query("workspace")
-    diff_src_desc = query("diff_src")
-    diff_dst_desc = query("diff_dst")
-    diff_weights_desc = query("diff_weights")
+    prop_kind = Query[PropKind]("prop_kind")
+    epsilon = Query[float | None]("epsilon")
+    flags = Query[Flags | None]("flags")
+    algorithm = Query[Algorithm | None]("algorithm")
+    local_size = Query[int | None]("local_size")
+    alpha = Query[float | None]("alpha")
+    beta = Query[float | None]("beta")
+    k = Query[float | None]("k")
+    src_desc = Query[Tensor]("src")
+    dst_desc = Query[Tensor | None]("dst")
+    weights_desc = Query[Tensor | None]("weights")
+    mean_desc = Query[Tensor | None]("mean")
+    variance_desc = Query[Tensor | None]("variance")
+    workspace_desc = Query[Tensor | None]("workspace")
+    diff_src_desc = Query[Tensor | None]("diff_src")
+    diff_dst_desc = Query[Tensor | None]("diff_dst")
+    diff_weights_desc = Query[Tensor | None]("diff_weights")
 
-    _queries: dict[str, Any]
+    _kind: ClassVar[PrimitiveKind]
+    _queries: dict[str, Any]  # Each Query states the type of its entry.
     _failure: str | None
+    _device_type = "cpu"  # Pickles of 0.1.0 have none of their own.
+
+    @property
+    def kind(self) -> PrimitiveKind:
+        self._check_not_empty()
+        return self._kind
+
+    @property
+    def post_ops(self) -> tuple[Relu, ...]:
+        self._check_not_empty()
+        return self._queries.get("post_ops", ())
+
+    @property
+    def impl_info(self) -> str:
+        """Names the kernels for the `src` descriptor's device. A meta tensor counts as the CPU."""
+        self._check_not_empty()
+        if self._device_type in ("cpu", "meta"):
+            return f"dnnl_norm:cpu:{info().cpu_isa}"
+        if self._device_type == "cuda" and info().cuda:
+            return "dnnl_norm:cuda"
+        return f"unimplemented:{self._device_type}"
+
+    @property
+    def scale_shift_desc(self) -> Tensor | None:
+        """Scale and shift as one (2, C) tensor, if the flags have both."""
+        return self._packed(self.weights_desc)
+
+    @property
+    def diff_scale_shift_desc(self) -> Tensor | None:
+        return self._packed(self.diff_weights_desc)
+
+    def _packed(self, vector: Tensor | None) -> Tensor | None:
+        if vector is None or Flags.USE_SCALESHIFT not in self._queries["flags"]:
+            return None
+        return vector.new_empty(2, len(vector))
 
     def __bool__(self) -> bool:
         return self._failure is None
@@ -79,12 +136,12 @@ class Primitive:
         if not self:
             raise ValueError(f"this {type(self).__name__} is empty: {self._failure}")
 
-    def _check_hint(self, hint: Any, kind: type["Primitive"], *shared: str) -> None:
-        """`hint` must be the training forward of this problem, with the same `shared` queries."""
-        if not isinstance(hint, kind) or not hint or hint.prop_kind != PropKind.FORWARD_TRAINING:
-            raise ValueError(
-                f"expected hint to be a {kind.__name__} for FORWARD_TRAINING, but got {hint!r}"
-            )
+    def _check_hint(self, hint: "Primitive | None", kind: type["Primitive"], *shared: str) -> None:
+        """A `hint` must be a forward of this problem, with the same `shared` queries."""
+        if hint is None:
+            return
+        if not isinstance(hint, kind) or not hint:
+            raise ValueError(f"expected hint to be a {kind.__name__} or None, but got {hint!r}")
         ours, theirs = self._queries, hint._queries
         pairs = {name: (ours[name], theirs[name]) for name in shared}
         pairs["shape"] = ours["src"].shape, theirs["src"].shape

@@ -5,8 +5,7 @@ workspace's bits. Tensors in any other layout are copied to it and back.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,20 +14,10 @@ from .._batch_norm import ops
 from .._batch_norm.arguments import Epilogue
 from .._core.activations import Activation
 from .._core.checks import real
-from .._core.enums import RELU_FLAGS, Flags, PropKind, checked_flags
+from .._core.enums import RELU_FLAGS, Flags, PrimitiveKind, PropKind, checked_flags
 from . import _memory
-from ._base import BACKWARD_KINDS, FORWARD_KINDS, Primitive, checked_kind
-from ._memory import check_argument, check_full_size, check_output
-
-
-@dataclass(frozen=True)
-class Relu:
-    """The ReLU post-op. With a slope it is a leaky ReLU, for inference only."""
-
-    negative_slope: float = 0.0
-
-    def __post_init__(self) -> None:
-        real("negative_slope", self.negative_slope)
+from ._base import BACKWARD_KINDS, FORWARD_KINDS, Primitive, Relu, checked_kind
+from ._memory import Buffers, check_argument, check_buffers, check_full_size, given_buffers
 
 
 class BatchNormForwardResult(NamedTuple):
@@ -47,11 +36,14 @@ class BatchNormBackwardResult(NamedTuple):
 
 
 class _BatchNorm(Primitive):
+    _kind = PrimitiveKind.BATCH_NORMALIZATION
+
     def _describe(self, src: Tensor, epsilon: float, flags: int, *, int8: bool = False) -> None:
         epsilon, flags = real("epsilon", epsilon), checked_flags(flags)
         if epsilon < 0:
             raise ValueError(f"expected epsilon to be non-negative, but got {epsilon}")
         self._src = _memory.describe("src", src, 2, int8=int8)
+        self._device_type = src.device.type
         self._wide = torch.float64 if src.dtype == torch.float64 else torch.float32
         self._vector = torch.empty(src.shape[1], dtype=self._wide, device="meta")
         self._vector_dtypes = (self._wide, src.dtype if src.is_floating_point() else self._wide)
@@ -95,6 +87,7 @@ class BatchNormForward(_BatchNorm):
             frozen = Flags.USE_GLOBAL_STATS in checked_flags(flags)
             self._describe(src, epsilon, flags, int8=frozen)
             queries["dst"] = _memory.describe_like("dst", dst, self._src)
+            queries["post_ops"] = post_ops = tuple(post_ops)
             self._choose_activation(list(post_ops), bool(flags & RELU_FLAGS))
             if self._training or frozen:
                 queries["mean"] = queries["variance"] = self._vector
@@ -103,6 +96,12 @@ class BatchNormForward(_BatchNorm):
                 if not src.is_floating_point():
                     raise NotImplementedError("int8 has no backward, so it has no ReLU in training")
                 queries["workspace"] = self._run(self._src, *[None] * 5)[2]
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if self and "post_ops" not in self._queries:  # From 0.1.0, which kept only their effect.
+            has_relu = self._slope or (self._activation and not self._queries["flags"] & RELU_FLAGS)
+            self._queries["post_ops"] = (Relu(self._slope),) if has_relu else ()
 
     def _choose_activation(self, post_ops: list[Relu], fused: bool) -> None:
         if len(post_ops) > 1 or not all(isinstance(op, Relu) for op in post_ops):
@@ -138,8 +137,12 @@ class BatchNormForward(_BatchNorm):
         scale_shift: Tensor | None = None,
         src_1: Tensor | None = None,
         dst: Tensor | None = None,
+        out: Buffers | None = None,
     ) -> BatchNormForwardResult:
-        """Normalizes `src`, into `dst` if that is given. ``dst=src`` works in place."""
+        """Normalizes `src`, into `dst` if that is given. ``dst=src`` works in place.
+
+        `out` has the caller's buffers for any results, by the names of their fields.
+        """
         self._check_not_empty()
         check_full_size("src", src, self._src, src)
         check_full_size("src_1", src_1, self._src, src, self._adds)
@@ -156,7 +159,13 @@ class BatchNormForward(_BatchNorm):
             "shift": shift,
             "src_1": src_1,
         }
-        check_output("dst", dst, self._src, {"src": src, **others}, in_place_of="src")
+        returns_stats = self._training and not self._frozen
+        if buffers := given_buffers(out, "dst", dst):
+            vector = self._vector if returns_stats else None
+            results = {"dst": self._src, "mean": vector, "variance": vector}
+            results["workspace"] = self._queries.get("workspace")
+            check_buffers(buffers, results, {"src": src, **others}, src)
+            dst = buffers.get("dst")
 
         direct = dst is not None and _memory.same_layout(dst, self._src)
         result, stats, workspace = self._run(
@@ -164,15 +173,20 @@ class BatchNormForward(_BatchNorm):
         )
         if not direct:
             result = _memory.deliver(result, dst, self._queries["dst"])
-        returns_stats = self._training and not self._frozen
         mean, variance = stats.to(self._wide).unbind() if returns_stats else (None, None)
         return BatchNormForwardResult(
-            result, mean, variance, workspace if self._keeps_bits else None
+            result,
+            _memory.fill(buffers, "mean", mean),
+            _memory.fill(buffers, "variance", variance),
+            _memory.fill(buffers, "workspace", workspace if self._keeps_bits else None),
         )
 
 
 class BatchNormBackward(_BatchNorm):
-    """oneDNN's ``batch_normalization_backward``. `hint` is the forward primitive."""
+    """oneDNN's ``batch_normalization_backward``.
+
+    `hint` is the forward primitive. Only a fused ReLU needs one.
+    """
 
     def __init__(
         self,
@@ -181,7 +195,7 @@ class BatchNormBackward(_BatchNorm):
         epsilon: float = 1e-5,
         flags: Flags | int = Flags.NONE,
         *,
-        hint: BatchNormForward,
+        hint: BatchNormForward | None = None,
         diff_src: Tensor | None = None,
         diff_dst: Tensor | None = None,
         allow_empty: bool = False,
@@ -193,28 +207,50 @@ class BatchNormBackward(_BatchNorm):
             queries["diff_dst"] = _memory.describe_like("diff_dst", diff_dst, self._src)
             queries["mean"] = queries["variance"] = self._vector
             self._check_hint(hint, BatchNormForward, "epsilon")
-            # A ReLU post-op in forward acts as the flag, whether or not backward repeats it.
-            self._gated = hint._keeps_bits
-            implied = Flags.FUSE_NORM_RELU if self._gated else Flags.NONE
-            unstated = hint.flags & Flags.FUSE_NORM_RELU and not flags & RELU_FLAGS
-            if (
-                unstated
-                or flags | implied | Flags.USE_SHIFT != hint.flags | implied | Flags.USE_SHIFT
-            ):
-                raise ValueError(
-                    f"hint is for another problem: expected its flags to be {queries['flags']!r}, "
-                    f"but got {hint.flags!r}"
-                )
-            self._layout = hint._src
-            queries["workspace"] = hint.workspace_desc
+            self._check_hints_flags(hint)
+            self._gated = hint is not None and hint._keeps_bits
+            self._layout = hint._src if hint is not None and hint._training else self._src
+            queries["workspace"] = None if hint is None else hint.workspace_desc
             self._sums = prop_kind == PropKind.BACKWARD
             if self._sums:
                 queries["diff_weights"] = queries.get("weights")
 
+    def _check_hints_flags(self, hint: BatchNormForward | None) -> None:
+        flags = self._queries["flags"]
+        if hint is None or not hint._training:
+            if flags & RELU_FLAGS or (hint is not None and hint._activation is not None):
+                raise ValueError(
+                    "expected hint to be a BatchNormForward for FORWARD_TRAINING, since a fused "
+                    f"ReLU needs its workspace, but got {hint!r}"
+                )
+            if hint is None:
+                return
+        theirs, may_differ = hint._queries["flags"], Flags.USE_SHIFT
+        if not hint._training:
+            may_differ |= Flags.USE_GLOBAL_STATS
+        elif hint._keeps_bits and (flags & RELU_FLAGS or Flags.FUSE_NORM_RELU not in theirs):
+            # A ReLU post-op in forward acts as the flag, whether or not backward repeats it.
+            may_differ |= Flags.FUSE_NORM_RELU
+        if flags | may_differ != theirs | may_differ:
+            raise ValueError(
+                f"hint is for another problem: expected its flags to be {flags!r}, "
+                f"but got {theirs!r}"
+            )
+
+    def _results(self, packed: bool) -> dict[str, Tensor | None]:
+        """The descriptor of each result, or None for one that the call does not have."""
+        vector = None if packed or not self._sums else self._vector
+        return {
+            "diff_src": self._src,
+            "diff_scale": vector if self._scaled else None,
+            "diff_shift": vector if self._shifted else None,
+            "diff_scale_shift": self.diff_scale_shift_desc if packed else None,
+            "diff_src_1": self._src if self._adds else None,
+        }
+
     def _check_workspace(self, workspace: Tensor | None, src: Tensor) -> None:
         needed = self._queries["workspace"].shape if self._gated else (0,)
-        if isinstance(workspace, Tensor) and workspace.dim() == 1:
-            workspace = workspace[: needed[0]]  # A longer buffer will do.
+        workspace = _memory.fitted(workspace, needed[0])
         check_argument("workspace", workspace, self._gated, needed, (torch.uint8,), src)
 
     @torch.no_grad()
@@ -229,8 +265,12 @@ class BatchNormBackward(_BatchNorm):
         scale_shift: Tensor | None = None,
         workspace: Tensor | None = None,
         diff_src: Tensor | None = None,
+        out: Buffers | None = None,
     ) -> BatchNormBackwardResult:
-        """Finds the gradients, into `diff_src` if given. ``diff_src=diff_dst`` works in place."""
+        """Finds the gradients, into `diff_src` if given. ``diff_src=diff_dst`` works in place.
+
+        `out` has the caller's buffers for any results, by the names of their fields.
+        """
         self._check_not_empty()
         check_full_size("src", src, self._src, src)
         check_full_size("diff_dst", diff_dst, self._src, src)
@@ -240,9 +280,11 @@ class BatchNormBackward(_BatchNorm):
         self._check_vector("variance", variance, True, src)
         self._check_vector("scale", scale, self._scaled, src)
         self._check_workspace(workspace, src)
-        inputs = {"src": src, "mean": mean, "variance": variance, "diff_dst": diff_dst}
-        more = {"scale_shift": scale_shift, "scale": scale, "workspace": workspace}
-        check_output("diff_src", diff_src, self._src, inputs | more, in_place_of="diff_dst")
+        if buffers := given_buffers(out, "diff_src", diff_src):
+            inputs = {"src": src, "mean": mean, "variance": variance, "diff_dst": diff_dst}
+            more = {"scale_shift": scale_shift, "scale": scale, "workspace": workspace}
+            check_buffers(buffers, self._results(scale_shift is not None), inputs | more, src)
+            diff_src = buffers.get("diff_src")
 
         weight = None if scale is None else scale.to(self._wide)
         epilogue = Epilogue(None, "relu" if self._gated else None, 0.0)
@@ -260,8 +302,12 @@ class BatchNormBackward(_BatchNorm):
             grad if is_wanted else None for grad, is_wanted in zip(grads, wanted, strict=True)
         )
         if diff_src_1 is not None:
-            diff_src_1 = _memory.arranged(diff_src_1, self._queries["diff_src"])
+            layout = self._queries["diff_dst"]
+            diff_src_1 = _memory.deliver(diff_src_1, buffers.get("diff_src_1"), layout)
         if scale_shift is not None and self._sums:
-            packed = torch.stack((grads.weight, grads.bias))
+            both = torch.stack((grads.weight, grads.bias))
+            packed = _memory.fill(buffers, "diff_scale_shift", both)
             return BatchNormBackwardResult(diff_src, None, None, packed, diff_src_1)
+        diff_scale = _memory.fill(buffers, "diff_scale", diff_scale)
+        diff_shift = _memory.fill(buffers, "diff_shift", diff_shift)
         return BatchNormBackwardResult(diff_src, diff_scale, diff_shift, None, diff_src_1)

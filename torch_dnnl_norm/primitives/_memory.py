@@ -3,13 +3,16 @@
 import functools
 from collections.abc import Mapping, Sequence
 from types import SimpleNamespace
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from .._core.checks import FLOAT_DTYPES, check_tensor
+
+Buffers = Mapping[str, Tensor | None]
+# The results that may be written over an input.
+_IN_PLACE = {"dst": "src", "diff_src": "diff_dst"}
 
 
 def describe(name: str, tensor: Tensor, least_rank: int, *, int8: bool = False) -> Tensor:
@@ -115,7 +118,7 @@ def _repeats_elements(shape: tuple[int, ...], strides: tuple[int, ...]) -> bool:
     return np.unique(offsets).size < offsets.size
 
 
-def _addresses(tensor: Tensor) -> Any:
+def _addresses(tensor: Tensor) -> np.ndarray:
     """An array that lies where `tensor` does, for numpy to reason about. It is never read."""
     width = tensor.element_size()
     interface = {
@@ -136,19 +139,10 @@ def _overlap(a: Tensor, b: Tensor) -> bool:
     return bool(np.shares_memory(_addresses(a), _addresses(b)))
 
 
-def check_output(
-    name: str,
-    output: Tensor | None,
-    descriptor: Tensor,
-    inputs: Mapping[str, Tensor | None],
-    in_place_of: str,
+def _check_own_memory(
+    name: str, output: Tensor, others: Mapping[str, Tensor | None], in_place_of: str | None
 ) -> None:
     """An output may be the input `in_place_of`, and may overlap nothing else."""
-    if output is None:
-        return
-    source = inputs[in_place_of]
-    assert source is not None
-    check_full_size(name, output, descriptor, source)
     if output.numel() == 0 or output.is_meta:
         return
     if _repeats_elements(output.shape, output.stride()):
@@ -156,12 +150,69 @@ def check_output(
             f"expected {name} to have memory for each element, but with strides "
             f"{output.stride()} it overlaps itself"
         )
-    in_place = output.data_ptr() == source.data_ptr() and same_layout(output, source)
-    for other, tensor in inputs.items():
-        if tensor is None or (in_place and other == in_place_of):
+    for other, tensor in others.items():
+        if tensor is None or (other == in_place_of and _same_elements(output, tensor)):
             continue
         if _overlap(output, tensor):
+            itself = f"be {in_place_of} itself or" if in_place_of else "be"
             raise ValueError(
-                f"expected {name} to be {in_place_of} itself or memory of its own, "
-                f"but it overlaps {other}"
+                f"expected {name} to {itself} memory of its own, but it overlaps {other}"
             )
+
+
+def _same_elements(a: Tensor, b: Tensor) -> bool:
+    return a.data_ptr() == b.data_ptr() and same_layout(a, b)
+
+
+def fitted(workspace: Tensor | None, size: int) -> Tensor | None:
+    """The part of a workspace that is used: a longer buffer will do."""
+    is_vector = isinstance(workspace, Tensor) and workspace.dim() == 1
+    return workspace[:size] if workspace is not None and is_vector else workspace
+
+
+def given_buffers(out: Buffers | None, name: str, keyword: Tensor | None) -> dict[str, Tensor]:
+    """The caller's buffers by name: those in `out`, and the one that has a `keyword` of its own."""
+    buffers = {} if keyword is None else {name: keyword}
+    if out is None:
+        return buffers
+    if not isinstance(out, Mapping):
+        raise TypeError(f"expected out to map names to tensors, but got {type(out).__name__}")
+    for key, buffer in out.items():
+        if buffer is not None and buffers.setdefault(key, buffer) is not buffer:
+            raise ValueError(f"expected one buffer for {name}, but got {name}= and another in out")
+    return buffers
+
+
+def check_buffers(
+    buffers: Mapping[str, Tensor],
+    results: Mapping[str, Tensor | None],
+    inputs: Mapping[str, Tensor | None],
+    src: Tensor,
+) -> None:
+    """Checks the caller's buffers against the descriptors of the `results`, and for overlaps."""
+    others = dict(inputs)
+    for name, buffer in buffers.items():
+        if (descriptor := results.get(name)) is None:
+            names = [key for key, value in results.items() if value is not None]
+            raise ValueError(
+                f"expected out to name results of this call, {names}, but got {name!r}"
+            )
+        used = fitted(buffer, len(descriptor)) if name == "workspace" else buffer
+        check_full_size(name, used, descriptor, src)
+        if (
+            name not in _IN_PLACE
+            and buffer.is_inference()
+            and not torch.is_inference_mode_enabled()
+        ):
+            # Torch would refuse it too, but only after the kernel has written its own output.
+            raise ValueError(f"expected {name} to be writable, but got an inference tensor")
+        _check_own_memory(name, buffer, others, _IN_PLACE.get(name))
+        others[name] = buffer
+
+
+def fill(buffers: Mapping[str, Tensor], name: str, result: Tensor | None) -> Tensor | None:
+    """`result`, or the caller's buffer for it, filled in."""
+    if result is None or (buffer := buffers.get(name)) is None:
+        return result
+    (buffer[: len(result)] if name == "workspace" else buffer).copy_(result)
+    return buffer
