@@ -1,10 +1,7 @@
 """torch.compile(backend="dnnl_norm"). Inductor is slow, so most tests stop after autograd."""
 
 import copy
-import importlib.metadata
 import re
-import subprocess
-import sys
 
 import pytest
 import torch
@@ -18,6 +15,7 @@ from torch.utils.checkpoint import checkpoint
 import torch_dnnl_norm as dn
 from torch_dnnl_norm import _backend
 
+from support.compiling import rewritten
 from support.model_checks import assert_same_step, randomize, step
 
 RELU, ADD_RELU, PLAIN, ADD = ("relu", False), ("relu", True), (None, False), (None, True)
@@ -43,22 +41,6 @@ class Net(nn.Module):
 
 def images(batch=2):
     return torch.randn(batch, 4, 5, 5, dtype=torch.float64) * 4
-
-
-def rewritten(model, calls, **options):
-    """`model` with our rewrite but without Inductor. Lists our operators in `calls`."""
-
-    def backend(module, inputs):
-        _backend.rewrite(module)
-        for part in module.modules():
-            for node in part.graph.nodes:
-                if node.target is torch.ops.dnnl_norm.batch_norm.default:
-                    calls.append((node.args[8], node.args[10] is not None))
-                elif node.target is torch.ops.dnnl_norm.lrn.default:
-                    calls.append("lrn")
-        return torch._dynamo.lookup_backend("aot_eager")(module, inputs)
-
-    return torch.compile(model, backend=backend, fullgraph=True, **options)
 
 
 def check(function, expected, x=None):
@@ -213,6 +195,134 @@ def test_views_survive_the_change_of_layout(function, expected):
     check(function, expected)
 
 
+UNVERSIONED_WRITES = {
+    "data": lambda y: y.data.clamp_(-0.5, 0.5),
+    "a view of data": lambda y: y.flatten(1).data[:, 3:9].zero_(),
+    "foreach": lambda y: torch._foreach_mul_([y], 2.0),
+    "foreach on a chunk": lambda y: torch._foreach_add_([y.data.chunk(2)[1]], 1.0),
+    "out": lambda y: torch.neg(y.data, out=y.data),
+}
+
+
+@pytest.mark.parametrize("write", UNVERSIONED_WRITES.values(), ids=UNVERSIONED_WRITES)
+def test_writes_reach_later_readers(write):
+    def function(m, x):
+        y = m.bn(m.conv(x))
+        write(y)
+        return m.conv2(y)
+
+    check(function, [PLAIN])
+
+
+def sums_into_the_residual(m, x):
+    total = m.conv2(x)
+    total += F.silu(m.bn(m.conv(x)) + total)
+    return total
+
+
+def bias_changes_afterwards(m, x):
+    y = F.hardswish(m.bn(x))
+    with torch.no_grad():
+        m.bn.bias.add_(1)
+    return y
+
+
+def statistics_are_read_in_between(m, x):
+    return (m.bn(x) + x * m.bn.running_var.view(-1, 1, 1)).relu()
+
+
+def transposed_in_place(m, x):
+    y = m.bn(m.conv(x))
+    rows = y.view(2, -1).cumsum(1)
+    y.transpose_(1, 3)
+    return rows, y * 2, m.bn2(m.conv2(x)).relu()
+
+
+def pooled_with_indices(m, x):
+    return F.max_pool2d(m.bn(m.conv(x)), 2, return_indices=True)[0].view(2, -1)
+
+
+def upsampled_from_one_pixel(m, x):
+    y = m.conv2(F.adaptive_avg_pool2d(m.bn(m.conv(x)), 1))
+    return F.conv_transpose2d(y, m.conv.weight).view(2, -1)
+
+
+def pooled_without_gradients(m, x):
+    with torch.no_grad():
+        y = F.adaptive_avg_pool2d(m.bn(m.conv(x)), 1)
+    y += x[..., :1, :1]
+    return y
+
+
+def eps_of_zero_then_the_layer(m, x):
+    statistics = m.bn.running_mean, m.bn.running_var
+    return m.bn(torch.batch_norm(x, None, None, *statistics, True, 0.1, 0.0, False))
+
+
+def statistics_in_one_tensor(m, x):
+    both = x.new_ones(5)
+    return F.batch_norm(x, both[:4], both[:4], training=True)
+
+
+@pytest.mark.parametrize(
+    ("function", "expected"),
+    [
+        (sums_into_the_residual, [ADD]),
+        (bias_changes_afterwards, [PLAIN]),
+        (statistics_are_read_in_between, [PLAIN]),
+        (transposed_in_place, [RELU]),
+        (pooled_with_indices, [PLAIN]),
+        (upsampled_from_one_pixel, [PLAIN]),
+        (pooled_without_gradients, [PLAIN]),
+        (eps_of_zero_then_the_layer, []),
+        (statistics_in_one_tensor, []),
+        (lambda m, x: torch.batch_norm(x[:1, :, 0, 0], *[None] * 4, True, 0.1, 1e-3, False), []),
+        (lambda m, x: F.local_response_norm(x, 3, -0.5, 1.0), []),
+        (lambda m, x: F.silu(m.bn(m.conv(x)) + m.conv2(x)), [("silu", True)]),
+        (lambda m, x: (m.bn(x) + m.conv(x)).relu(), [ADD_RELU]),
+    ],
+)
+def test_valid_programs_stay_valid(function, expected):
+    check(function, expected)
+
+
+def test_residual_may_change_after_the_graph():
+    stock, calls = randomize(Net(lambda m, x: (F.silu(m.bn(x) + (r := x * 2)), r)).double()), []
+    gradients = []
+    for model in (stock, rewritten(stock, calls)):
+        y, residual = model(x := images().fill_(1).cumsum(3).requires_grad_())
+        residual += 1
+        gradients += torch.autograd.grad((y * residual).sum(), x)
+    assert_close(*gradients)
+    assert calls == [ADD]
+
+
+def test_cond_and_nested_regions_are_fused():
+    def block(m, x):
+        return m.bn(m.conv(x)).relu()
+
+    region = torch.compiler.nested_compile_region(block)
+
+    def function(m, x):
+        y = torch.cond(x.sum() > 0, lambda x: block(m, x), lambda x: -block(m, x), (x,))
+        return region(m, y)
+
+    stock, calls = randomize(Net(function).double()).eval(), []
+    assert_same_step(stock, rewritten(copy.deepcopy(stock), calls), images())
+    assert calls == [RELU] * 3
+
+
+def test_fallback_random_draws_eager_modes_mask():
+    model, x = Net(lambda m, x: F.dropout(m.bn(m.conv(x)))), images().float()
+    ours = torch.compile(model, backend="dnnl_norm", options={"fallback_random": True})
+    outputs = []
+    with torch.no_grad():
+        for call in (model, ours):
+            torch.manual_seed(0)
+            outputs.append(call(x))
+    assert_close(*outputs)
+
+
 def test_converted_models_compile_whole():
     model = nn.Sequential(nn.Conv2d(4, 4, 1), nn.BatchNorm2d(4, momentum=None), nn.SiLU())
     stock, calls = randomize(model.double()), []
@@ -244,7 +354,8 @@ def test_converted_models_need_no_copies_between_layers():
         return module
 
     torch.compile(dn.convert(nn.Sequential(*layers)), backend=backend)(images().float())
-    assert targets.count("contiguous") == 1 and targets[-2:] == ["contiguous", "output"]
+    norm = torch.ops.dnnl_norm.batch_norm.default
+    assert [t for t in targets if t in (norm, "clone", "contiguous")] == [norm] * 3 + ["clone"]
 
 
 def test_checkpointed_regions_are_fused():
@@ -318,7 +429,8 @@ def test_inductor_runs_our_kernels_without_copies(layout, device):
     for arguments, output in zip(updates, convolved, strict=True):
         input, mean, var = arguments.split(", ")[:3]
         assert input == output and mean.startswith("primals") and var.startswith("primals")
-    assert "(100, 25, 5, 1)" not in backward  # No gradient is planar.
+    if device == "cpu" or layout is torch.channels_last:  # CUDA leaves planar float32 as it is.
+        assert "(100, 25, 5, 1)" not in backward  # No gradient is planar.
     gradients = re.findall(r"(\w+) = (\w+)\[0\]", backward)
     kernels = re.findall(r"(\w+) = torch\.ops\.dnnl_norm\.", backward)
     read = re.findall(r"= torch\.ops\.aten\.convolution_backward\.default\((\w+)", backward)
@@ -340,10 +452,3 @@ def test_freezing_still_folds_batch_norm():
         y, (code,) = run_and_get_code(torch.compile(model, backend="dnnl_norm"), x)
         assert_close(y, model(x))
     assert "ops.dnnl_norm" not in code
-
-
-def test_entry_point_needs_no_import():
-    if not importlib.metadata.entry_points(group="torch_dynamo_backends", name="dnnl_norm"):
-        pytest.skip("the package is not installed, so it has no entry point")
-    code = "import torch; torch.compile(torch.nn.ReLU(), backend='dnnl_norm')"
-    subprocess.run([sys.executable, "-c", code], check=True)

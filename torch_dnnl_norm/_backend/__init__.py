@@ -1,51 +1,72 @@
-"""``torch.compile(model, backend="dnnl_norm")``: our operators first, then Inductor."""
+"""``torch.compile(model, backend="dnnl_norm")``: our operators first, then Inductor.
 
-import sys
-from typing import Any
+A rewrite needs proof that it keeps the program's meaning, from what `effects` knows of each node.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 from torch.fx import GraphModule
 
-from .fusion import fuse, is_replaceable
+from .._core import routing, torch_private
+from . import effects, nodes, registration
+from .fusion import fuse
 from .layout import inductor_options, pool_channels_last, prefer_channels_last
 
-_NAME = "dnnl_norm"
+# Higher-order operators that run their subgraphs as written. Others may transform them.
+_PLAIN_REGIONS = ("tag_activation_checkpoint", "invoke_subgraph", "cond")
+# The names of the nodes that begin functorch's transforms and forward-mode AD end with these.
+_TRANSFORMS = ("enter_dual_level", "make_dual", "increment_nesting")
 
 
 def backend(
     module: GraphModule,
-    example_inputs: list[Any],
+    example_inputs: Sequence[object],
     mode: str | None = None,
-    options: dict[str, Any] | None = None,
-) -> Any:
+    options: dict[str, object] | None = None,
+) -> Callable[..., object]:
     """Compiles one of Dynamo's graphs. `mode` and `options` are Inductor's."""
-    from torch._inductor import config
-
-    inductor = torch._TorchCompileInductorWrapper(mode, options, None)
+    config, inductor = torch_private.inductor_config, torch_private.Inductor(mode, options, None)
     with config.patch(inductor.config):
         # Freezing folds BatchNorm into the convolution before it, which no kernel can beat.
         if not (config.freezing and not torch.is_grad_enabled()):
-            rewrite(module, config.layout_optimization)
+            # With fallback_random, dropout must draw eager mode's mask, which follows the layout.
+            rewrite(module, config.layout_optimization and not config.fallback_random)
     inductor.config = inductor_options(module.graph) | inductor.config
     return inductor(module, example_inputs)
 
 
 def rewrite(module: GraphModule, choose_layout: bool = True) -> None:
     """Puts our operators into `module` and its subgraphs, in place."""
-    for part in module.modules():
-        if not isinstance(part, GraphModule) or not is_replaceable(part.graph):
+    every_node = [
+        node
+        for part in module.modules()
+        if isinstance(part, GraphModule)
+        for node in part.graph.nodes
+    ]
+    if routing.is_transformed() or any(nodes.name(n).endswith(_TRANSFORMS) for n in every_node):
+        return
+    effects.distrust_reshaped(every_node)
+    for part in dict.fromkeys(_regions(module)):
+        fuse(part.graph)
+        if not any(map(nodes.is_ours, part.graph.nodes)):
             continue
         if choose_layout and part is module:
             prefer_channels_last(part.graph)
-        fuse(part.graph)
         pool_channels_last(part.graph)
         part.graph.lint()
         part.recompile()
 
 
+def _regions(module: GraphModule) -> Iterator[GraphModule]:
+    yield module
+    for node in module.graph.find_nodes(op="get_attr"):
+        part = getattr(module, str(node.target), None)
+        if isinstance(part, GraphModule) and all(
+            nodes.name(u) in _PLAIN_REGIONS for u in node.users
+        ):
+            yield from _regions(part)
+
+
 def register() -> None:
-    """Makes the name work without the entry point, as in a checkout, if Dynamo is loaded."""
-    registry = sys.modules.get("torch._dynamo.backends.registry")
-    # If Dynamo already lists the name, it may be loading the entry point right now.
-    if registry is not None and _NAME not in registry._BACKENDS:
-        registry.register_backend(backend, name=_NAME)
+    registration.register("dnnl_norm", backend)

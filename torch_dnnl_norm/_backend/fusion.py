@@ -1,159 +1,154 @@
-"""Replaces BatchNorm -> add -> activation, and LRN, with our operators in Dynamo's graph."""
+"""Replaces BatchNorm -> add -> activation, and LRN, with our operators in Dynamo's graph.
 
-from typing import Any
+The fused operator runs where the add was, or else where the norm was. So the norm may run later
+than it was written, and the activation earlier.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
 
 import torch
-import torch.nn.functional as F
-from torch.autograd import forward_ad
+from torch import Tensor
 from torch.fx import Graph, Node
+from torch.fx.node import Argument, Target
 
-from .._core.checks import FLOAT_DTYPES
-from .._core.library import HAS_CUDA, ops
-from . import nodes
-from .nodes import argument, target, value
-
-OUR_OPERATORS = (ops.batch_norm, ops.batch_norm.default, ops.lrn, ops.lrn.default)
-STOCK_OPERATORS = (F.batch_norm, torch.batch_norm, F.local_response_norm)
-
-_BATCH_NORM_DEFAULTS = {
-    **dict.fromkeys(("input", "running_mean", "running_var", "weight", "bias")),
-    **{"training": False, "momentum": 0.1, "eps": 1e-5},
-}
-_NATIVE_ORDER = ("input", "weight", "bias", "running_mean", "running_var", "training")
-_LRN_DEFAULTS = {"input": None, "size": None, "alpha": 1e-4, "beta": 0.75, "k": 1.0}
-# Where these functions live differs between releases of torch.
-_TRANSFORMS = ("enter_dual_level", "make_dual", "increment_nesting")
+from .._core import activations
+from . import effects, eligibility, nodes
+from .effects import Accesses, may_overlap, memories
+from .nodes import BatchNormArguments, LrnArguments, argument, target, tensor
 
 
-def is_replaceable(graph: Graph) -> bool:
-    """Whether `graph` has norm layers for us. Ours run under neither functorch nor forward AD."""
-    targets = {target(node) for node in graph.nodes}
-    names = [getattr(function, "__name__", "") for function in targets]
-    if forward_ad._current_level >= 0 or any(name.endswith(_TRANSFORMS) for name in names):
-        return False
-    return not targets.isdisjoint(OUR_OPERATORS) or any(
-        _batch_norm_arguments(node) or _lrn_arguments(node) for node in graph.nodes
-    )
+@dataclass
+class _Chain:
+    """The nodes that one call of our operator replaces."""
+
+    members: list[Node]
+    place: Node
+    residual: Node | None = None
+    activation: tuple[str | None, Argument] = (None, activations.DEFAULT_SLOPE)
 
 
 def fuse(graph: Graph) -> None:
+    accesses = Accesses(graph)
+    ours = {node for node in graph.nodes if nodes.is_ours(node)}
     for node in list(graph.nodes):
-        if arguments := _batch_norm_arguments(node):
-            _fuse_batch_norm(node, arguments)
-        elif arguments := _lrn_arguments(node):
-            _replace_lrn(node, arguments)
+        if (call := eligibility.batch_norm(node)) and _may_update(node, call, accesses, ours):
+            if _replace_batch_norm(_chain_from(node, call, accesses), call):
+                ours.add(node)
+        elif lrn_call := eligibility.lrn(node):
+            _replace_lrn(node, lrn_call)
 
 
-def _bind(node: Node, order: Any, defaults: dict[str, Any]) -> list[Any]:
-    bound = {name: argument(node, index, name, defaults[name]) for index, name in enumerate(order)}
-    return [bound[name] for name in defaults]
+def _may_update(norm: Node, call: BatchNormArguments, accesses: Accesses, ours: set[Node]) -> bool:
+    """Stock's update advances no version. Ours may, so no earlier node may have saved them."""
+    users = accesses.users(call.running_mean, call.running_var) if call.training else []
+    return all(user in ours for user in users if user < norm)
 
 
-def _has_kernels(input: Any) -> bool:
-    tensor = value(input)
-    return (
-        nodes.is_plain(tensor)
-        and tensor.dtype in FLOAT_DTYPES
-        and (tensor.device.type == "cpu" or (tensor.device.type == "cuda" and HAS_CUDA))
+def _chain_from(norm: Node, call: BatchNormArguments, accesses: Accesses) -> _Chain:
+    chain, reader = _Chain([norm], norm), _only_reader(norm)
+    addend = None if reader is None else nodes.addend(reader, norm)
+    if reader is not None and addend is not None and _can_add(norm, reader, addend):
+        chain, reader = _Chain([norm, reader], reader, addend), _only_reader(reader)
+    if reader is None or (found := nodes.activation(reader)) is None:
+        return chain
+    name, slope, _ = found
+    is_slope_ready = nodes.is_number(slope) and not (
+        isinstance(slope, Node) and slope > chain.place
     )
+    if (
+        is_slope_ready
+        and _are_alike(tensor(norm), tensor(reader))
+        and (name in activations.GATED or _can_save_addends(chain, call, accesses))
+    ):
+        chain.members.append(reader)
+        chain.activation = name, slope
+    return chain
 
 
-def _batch_norm_arguments(node: Node) -> list[Any] | None:
-    """The arguments in our order, if `node` is a BatchNorm that our operator accepts."""
-    if target(node) is F.batch_norm:
-        arguments = _bind(node, _BATCH_NORM_DEFAULTS, _BATCH_NORM_DEFAULTS)
-    elif target(node) is torch.batch_norm:
-        arguments = _bind(node, (*_NATIVE_ORDER, "momentum", "eps"), _BATCH_NORM_DEFAULTS)
-    else:
-        return None
-    input, mean, var, weight, bias, training, momentum, eps = arguments
-    if not (_has_kernels(input) and nodes.is_number(momentum) and nodes.is_number(eps)):
-        return None
-    dtype = value(input).dtype
-    dtypes = dtype, torch.promote_types(dtype, torch.float32)
-    vectors = [value(vector) for vector in (mean, var, weight, bias) if vector is not None]
-    accepted = (
-        isinstance(training, bool)
-        and value(node).dtype == dtype
-        and all(nodes.is_plain(v) and v.dim() == 1 and v.dtype in dtypes for v in vectors)
-        and not any(v is not None and value(v).requires_grad for v in (mean, var))
-    )
-    return arguments if accepted else None
-
-
-def _lrn_arguments(node: Node) -> list[Any] | None:
-    if target(node) is not F.local_response_norm:
-        return None
-    arguments = input, size, *scalars = _bind(node, _LRN_DEFAULTS, _LRN_DEFAULTS)
-    accepted = _has_kernels(input) and isinstance(size, int) and all(map(nodes.is_number, scalars))
-    return arguments if accepted else None
-
-
-def _replace_lrn(node: Node, arguments: list[Any]) -> None:
-    input, *rest = arguments
-    if value(node).dtype != value(input).dtype:  # Autocast widens some of stock's steps.
-        input = nodes.insert(node, input, "to", input, value(node).dtype)
-    input = _arranged_like(node, input, node)
-    _replace([node], nodes.insert(node, node, ops.lrn.default, input, *rest))
-
-
-def _fuse_batch_norm(norm: Node, arguments: list[Any]) -> None:
-    chain, residual, place = [norm], None, norm
-    activation: tuple[str | None, Any] = None, 0.01
-    reader = _only_reader(norm)
-    if reader is not None and (addend := nodes.addend(reader, norm)) and _can_add(norm, reader):
-        chain, residual, place = [norm, reader], addend, reader
-        reader = _only_reader(reader)
-    found = None if reader is None else nodes.activation(reader)
-    if reader is not None and found and not (isinstance(found[1], Node) and found[1] > place):
-        chain, activation = [*chain, reader], found
-    input = _arranged_like(norm, arguments[0], place)
-    call = ops.batch_norm.default, input, *arguments[1:], *activation, residual
-    _replace(chain, nodes.insert(place, chain[-1], *call))
+def _between(first: Node, last: Node) -> Iterator[Node]:
+    while (first := first.next) is not last:
+        yield first
 
 
 def _only_reader(node: Node) -> Node | None:
     """The one node that sees `node`'s value, if it runs in the same grad and autocast modes."""
-    reader = node.next
-    while reader not in node.users:
-        if nodes.may_change_mode(reader):
-            return None
-        reader = reader.next
-    if nodes.is_in_place(reader) and argument(reader, 0, "input") is node:
+    reader = min(node.users, default=None)
+    if reader is None or not all(map(effects.is_understood, [*_between(node, reader), reader])):
+        return None
+    if effects.is_in_place(reader) and argument(reader, 0, "input") is node:
         # From here on, both name the same tensor.
         node.replace_all_uses_with(reader, delete_user_cb=lambda user: user is not reader)
     return reader if len(node.users) == 1 else None
 
 
-def _can_add(norm: Node, add: Node) -> bool:
+def _are_alike(first: Tensor | None, second: Tensor | None) -> bool:
+    return (
+        (first is not None and second is not None)
+        and (first.dtype, first.device) == (second.dtype, second.device)
+        and nodes.always_equal(first.shape, second.shape)
+    )
+
+
+def _can_add(norm: Node, add: Node, addend: Node) -> bool:
     """Whether `add` neither broadcasts nor promotes, and `norm` can wait until then."""
-    from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
-
-    ours, theirs, total = value(norm), value(nodes.addend(add, norm)), value(add)
-    if not (nodes.is_plain(theirs) and (theirs.dtype, theirs.device) == (ours.dtype, ours.device)):
+    ours, total = tensor(norm), tensor(add)
+    if ours is None or total is None or not _are_alike(ours, tensor(addend)):
         return False
-    if not statically_known_true(sym_eq(tuple(ours.shape), tuple(theirs.shape))):
+    if not nodes.always_equal(ours.stride(), total.stride()):
         return False
-    if not statically_known_true(sym_eq(ours.stride(), total.stride())):
+    operands, statistics = memories(norm.all_input_nodes), effects.written(norm)
+    return not may_overlap(statistics, memories([addend])) and not any(
+        may_overlap(effects.written(node), operands)
+        or may_overlap(memories(node.all_input_nodes), statistics)
+        for node in _between(norm, add)
+    )
+
+
+def _can_save_addends(chain: _Chain, call: BatchNormArguments, accesses: Accesses) -> bool:
+    """A smooth activation's backward reads the bias and residual, which stock leaves writable."""
+    if not _needs_gradient(chain.members[-1]):
+        return True
+    if accesses.writers_after(chain.place, call.bias, chain.residual):
         return False
-    operands = {nodes.storage(operand) for operand in norm.all_input_nodes} - {None}
-    between = norm.next
-    while between is not add:
-        if any(nodes.storage(operand) in operands for operand in between.all_input_nodes):
-            return False
-        between = between.next
-    return True
+    if chain.residual is None or not accesses.is_seen_outside(chain.residual):
+        return True
+    # A write after the graph has run is then an error already.
+    return any(
+        target(user) in (torch.conv2d, *nodes.OUR_BATCH_NORM)
+        and argument(user, 0, "input") is chain.residual
+        and _needs_gradient(user)
+        for user in chain.residual.users
+    )
 
 
-def _arranged_like(output: Node, input: Node, place: Node) -> Node:
-    """Our output takes its input's strides, and a later view() may rely on stock's."""
-    layout = nodes.layout_of(output)
-    if layout is None or layout == nodes.layout_of(input):
-        return input
-    return nodes.insert(place, output, "contiguous", input, memory_format=layout)
+def _needs_gradient(node: Node) -> bool:
+    value = nodes.example(node)
+    return not isinstance(value, Tensor) or value.requires_grad
 
 
-def _replace(chain: list[Node], replacement: Node) -> None:
-    for node in reversed(chain):
+def _replace_batch_norm(chain: _Chain, call: BatchNormArguments) -> bool:
+    rest = *call[1:], *chain.activation, chain.residual
+    return _replace(chain, nodes.BATCH_NORM.default, call.input, *rest)
+
+
+def _replace_lrn(node: Node, call: LrnArguments) -> None:
+    _replace(_Chain([node], node), nodes.LRN.default, *call)
+
+
+def _replace(chain: _Chain, operator: Target, input: Argument, *rest: Argument) -> bool:
+    """Our result is like its input, and a later view() may rely on stock's strides."""
+    source, result = tensor(input), tensor(chain.members[-1])
+    assert isinstance(input, Node) and source is not None and result is not None
+    layout = nodes.layout_of(result)
+    if layout is None and not nodes.always_equal(source.stride(), result.stride()):
+        return False
+    if source.dtype != result.dtype:  # Autocast widens some of the steps of stock's LRN.
+        input = nodes.insert(chain.place, source.to(result.dtype), "to", input, result.dtype)
+    if layout is not None and layout != nodes.layout_of(source):
+        input = nodes.insert_copy(chain.place, input, result, layout)
+    replacement = nodes.insert(chain.place, result, operator, input, *rest)
+    for node in reversed(chain.members):
         node.replace_all_uses_with(replacement)
         node.graph.erase_node(node)
+    return True

@@ -4,58 +4,48 @@ Inductor runs convolutions channels-last, but hands a custom operator the stride
 eager mode. In a planar model, that would copy each of our inputs, outputs and gradients.
 """
 
-import operator
 from dataclasses import dataclass, field
 
 import torch
 import torch.nn.functional as F
+from torch import Tensor
 from torch.fx import Graph, Node
 
-from . import nodes
-from .fusion import OUR_OPERATORS, STOCK_OPERATORS
-from .nodes import argument, target, value
+from . import effects, nodes
+from .nodes import argument, target, tensor
 
-# These take any strides, and return either a new tensor or their first argument itself.
-_ANY_LAYOUT = {
-    *(*OUR_OPERATORS, *STOCK_OPERATORS, torch.conv2d, torch.cat, torch.concat, F.interpolate),
-    *(F.max_pool2d, torch.max_pool2d, F.avg_pool2d, F.adaptive_avg_pool2d, F.pad),
-    *(operator.add, operator.iadd, torch.add, "add", "add_", operator.sub),
-    *(operator.mul, operator.imul, torch.mul, "mul", "mul_", operator.truediv),
-    *(torch.sigmoid, F.sigmoid, "sigmoid", F.hardsigmoid, F.gelu, torch.mean, "mean"),
-    *(F.dropout, F.dropout2d),
-}
 _SWITCHED = "dnnl_norm_channels_last"
 
 
 @dataclass
 class _Switched:
-    """A tensor that becomes channels-last. Nodes that work in place share one."""
+    """A tensor that may become channels-last."""
 
-    producer: Node
-    writes: int = 0
-    in_same_mode: bool = True
-    # The nodes that need the old strides, each with the operand through which it reads.
-    readers: list[tuple[Node, Node]] = field(default_factory=list)
-    can_copy_late: bool = True
+    in_eager_mode: Tensor
+    # Its producer, then the nodes that return it again, such as those that work in place.
+    names: list[Node]
+    # The nodes that need the old strides.
+    readers: list[Node] = field(default_factory=list)
 
-    def add_reader(self, reader: Node, operand: Node) -> None:
-        self.readers.append((reader, operand))
-        # The fake tensor has been through the whole graph, so its version counts all writes.
-        tensor = value(operand)
-        is_final = not tensor.is_inference() and tensor._version == self.writes
-        self.can_copy_late &= is_final and self.in_same_mode
+    def restore_strides(self, layout: torch.memory_format, accesses: effects.Accesses) -> None:
+        source, *later = self.names
+        writers = accesses.writers_after(source, source)
+        last = max(writers, default=source)
+        if set(writers) <= set(later) and self._can_copy_after(last):
+            source, readers = last, self.readers
+        else:  # Then everyone uses the copy, so that there is still only one tensor.
+            readers, later = list(source.users), []
+        copy = nodes.insert_copy(source.next, source, self.in_eager_mode, layout)
+        for reader in readers:
+            for name in (self.names[0], *later):
+                reader.replace_input_with(name, copy)
 
-    def restore_strides(self) -> None:
-        if not self.readers:
-            return
-        readers, (place, source) = self.readers, self.readers[0]
-        if not self.can_copy_late:  # It would miss a write, or be cut off from autograd.
-            place, source = self.producer.next, self.producer
-            readers = [(user, source) for user in source.users]
-        layout = nodes.layout_of(source)
-        copy = nodes.insert(place, source, "contiguous", source, memory_format=layout)
-        for reader, operand in readers:
-            reader.replace_input_with(operand, copy)
+    def _can_copy_after(self, last_write: Node) -> bool:
+        """Whether no reader comes earlier, and the copy would be in the producer's grad mode."""
+        node = self.names[0]
+        while node is not last_write and effects.is_understood(node):
+            node = node.next
+        return node is last_write and self.readers[0] > last_write
 
 
 def prefer_channels_last(graph: Graph) -> None:
@@ -63,18 +53,70 @@ def prefer_channels_last(graph: Graph) -> None:
 
     Other nodes, and the outputs, get a copy with the strides that they had.
     """
-    switched = _follow_convolutions(graph)
-    tensors = [tensor for node, tensor in switched.items() if node is tensor.producer]
-    if any(tensor.readers and nodes.layout_of(tensor.producer) is None for tensor in tensors):
+    _drop_idle_copies(graph)
+    switched, accesses = _follow_convolutions(graph), effects.Accesses(graph)
+    read = [each for node, each in switched.items() if node is each.names[0] and each.readers]
+    layouts = [layout for each in read if (layout := nodes.layout_of(each.in_eager_mode))]
+    if len(layouts) < len(read):
         return
-    for tensor in tensors:
-        tensor.restore_strides()
+    for each, layout in zip(read, layouts, strict=True):
+        each.restore_strides(layout, accesses)
     for node in switched:
         node.meta[_SWITCHED] = True
-        if _is_planar_convolution(node):
-            input = argument(node, 0, "input")
-            arranged = nodes.insert(node, input, "to", input, memory_format=torch.channels_last)
+        input = argument(node, 0, "input")
+        if _is_planar_convolution(node) and isinstance(input, Node):
+            like = nodes.example(input)
+            arranged = nodes.insert(node, like, "to", input, memory_format=torch.channels_last)
             node.replace_input_with(input, arranged)
+
+
+def _drop_idle_copies(graph: Graph) -> None:
+    """A contiguous() that returns its input in eager mode would undo the switch."""
+    for node in graph.find_nodes(op="call_method", target="contiguous"):
+        input = node.all_input_nodes[0]
+        if tensor(node) is not None and effects.memories([node]) == effects.memories([input]):
+            node.replace_all_uses_with(input)
+            graph.erase_node(node)
+
+
+def _follow_convolutions(graph: Graph) -> dict[Node, _Switched]:
+    switched: dict[Node, _Switched] = {}
+    for node in graph.nodes:
+        if effects.reads_only_metadata(node):
+            continue
+        operands = [each for each in node.all_input_nodes if each in switched]
+        result = tensor(node) if effects.takes_any_layout(node) else None
+        if result is None:
+            for operand in operands:
+                switched[operand].readers.append(node)
+            continue
+        memory = effects.memories([node])
+        same = next((n for n in node.all_input_nodes if effects.memories([n]) == memory), None)
+        if same in switched:
+            switched[node] = switched[same]
+            switched[node].names.append(node)
+        elif same is None and (operands or _is_planar_convolution(node)):
+            switched[node] = _Switched(result, [node])
+    return switched
+
+
+def _is_planar_convolution(node: Node) -> bool:
+    if target(node) is not torch.conv2d or (output := _image(node)) is None:
+        return False
+    if not output.is_contiguous():
+        return False
+    if output.device.type == "cpu":
+        return torch.backends.mkldnn.is_available() and bool(torch.backends.mkldnn.enabled)
+    return output.device.type == "cuda" and output.element_size() == 2  # For the tensor cores.
+
+
+def _image(node: object) -> Tensor | None:
+    value = tensor(node)
+    return value if value is not None and value.dim() == 4 else None
+
+
+def _is_channels_last(node: Node, image: Tensor) -> bool:
+    return _SWITCHED in node.meta or nodes.layout_of(image) == torch.channels_last
 
 
 def pool_channels_last(graph: Graph) -> None:
@@ -82,68 +124,34 @@ def pool_channels_last(graph: Graph) -> None:
 
     Stock's gradient is planar, and our backward would have to transpose it.
     """
-    for node in list(graph.nodes):
-        if target(node) is not F.adaptive_avg_pool2d:
-            continue
+    for node in graph.find_nodes(op="call_function", target=F.adaptive_avg_pool2d):
         input, size = argument(node, 0, "input"), argument(node, 1, "output_size")
-        if size not in (1, (1, 1), [1, 1]) or not nodes.is_plain(value(input)):
+        image, result = _image(input), tensor(node)
+        if image is None or result is None or image.dtype != result.dtype:
             continue
-        if value(input).dtype != value(node).dtype or value(input).dim() != 4:
-            continue
-        if _SWITCHED in input.meta or nodes.layout_of(input) == torch.channels_last:
-            pixels = nodes.insert(node, input, "permute", input, 0, 2, 3, 1)
-            means = nodes.insert(node, node, "mean", pixels, (1, 2), keepdim=True)
-            node.replace_all_uses_with(nodes.insert(node, node, "permute", means, 0, 3, 1, 2))
+        if (
+            size in (1, (1, 1), [1, 1])
+            and isinstance(input, Node)
+            and _is_channels_last(input, image)
+        ):
+            pixels = nodes.insert(node, image.permute(0, 2, 3, 1), "permute", input, 0, 2, 3, 1)
+            means = nodes.insert(node, result.permute(0, 2, 3, 1), "mean", pixels, (1, 2), True)
+            view = nodes.insert(node, result, "permute", means, 0, 3, 1, 2)
+            # Autograd forbids some writes to a view that it allows to a new tensor.
+            layout = nodes.layout_of(result) if _SWITCHED not in node.meta else None
+            copy = nodes.insert_copy(node, view, result, layout or torch.channels_last)
+            node.replace_all_uses_with(copy)
             graph.erase_node(node)
 
 
-def _follow_convolutions(graph: Graph) -> dict[Node, _Switched]:
-    switched: dict[Node, _Switched] = {}
-    for node in graph.nodes:
-        if nodes.reads_only_metadata(node):
-            continue
-        operands = [each for each in node.all_input_nodes if each in switched]
-        takes_any = target(node) in _ANY_LAYOUT or nodes.is_activation(node)
-        if not takes_any or "out" in node.kwargs:
-            for operand in operands:
-                switched[operand].add_reader(node, operand)
-            if nodes.may_change_mode(node):
-                for tensor in switched.values():
-                    tensor.in_same_mode = False
-        elif (key := nodes.storage(node)) is not None:
-            same = next((each for each in node.all_input_nodes if nodes.storage(each) == key), None)
-            if same in switched:
-                switched[node] = switched[same]
-                switched[node].writes += nodes.is_in_place(node)
-            elif same is None and (operands or _is_planar_convolution(node)):
-                switched[node] = _Switched(node)
-    return switched
-
-
-def _is_planar_convolution(node: Node) -> bool:
-    if target(node) is not torch.conv2d or not _is_planar(node):
-        return False
-    output = value(node)
-    if output.device.type == "cpu":
-        return torch.backends.mkldnn.is_available() and bool(torch.backends.mkldnn.enabled)
-    return output.device.type == "cuda" and output.element_size() == 2  # For the tensor cores.
-
-
-def _is_planar(node: Node) -> bool:
-    tensor = value(node)
-    return nodes.is_plain(tensor) and tensor.dim() == 4 and tensor.is_contiguous()
-
-
-def inductor_options(graph: Graph) -> dict[str, bool]:
+def inductor_options(graph: Graph) -> dict[str, object]:
     """Holds Inductor's convolutions to the layout that most of our operators have."""
-    images = [
-        node
-        for node in graph.nodes
-        if target(node) in OUR_OPERATORS and nodes.is_plain(value(node)) and value(node).dim() == 4
-    ]
+    images = {
+        n: image for n in graph.nodes if nodes.is_ours(n) and (image := _image(n)) is not None
+    }
     if not images:
         return {}
-    planar = [node for node in images if _is_planar(node) and _SWITCHED not in node.meta]
+    planar = [n for n, image in images.items() if image.is_contiguous() and _SWITCHED not in n.meta]
     if 2 * len(planar) > len(images):
         return {"layout_optimization": False}
     # Unless forced, it is off in backward, which then copies around each depthwise convolution.

@@ -1,102 +1,79 @@
 """Reads the nodes of Dynamo's graph, in each of the ways that Python can spell them."""
 
+import math
 import operator
-from typing import Any
+from collections.abc import Callable
+from typing import NamedTuple, TypeGuard
 
 import torch
-import torch.nn.functional as F
+from torch import Tensor
 from torch.fx import Node
+from torch.fx.node import Argument, Target
 
-# A method's target is its name, so one table serves functions and methods.
-_ACTIVATIONS: dict[Any, str] = {
-    **dict.fromkeys((F.relu, torch.relu, torch.relu_, "relu", "relu_"), "relu"),
-    **dict.fromkeys((F.leaky_relu, F.leaky_relu_), "leaky_relu"),
-    **dict.fromkeys((F.relu6, F.hardtanh, F.hardtanh_), "relu6"),
-    F.silu: "silu",
-    F.hardswish: "hardswish",
-}
+from .._batch_norm.ops import PUBLIC as BATCH_NORM
+from .._core import activations, torch_private
+from .._lrn.ops import PUBLIC as LRN
+
+OUR_BATCH_NORM = (BATCH_NORM.default, BATCH_NORM)
+OUR_LRN = (LRN.default, LRN)
 _ADDS = (operator.add, operator.iadd, torch.add, "add", "add_")
-_IN_PLACE = (
-    *(torch.relu_, "relu_", F.leaky_relu_, F.hardtanh_),
-    *(operator.iadd, "add_", operator.imul, "mul_"),
-)
-_INPLACE_POSITION = {
-    F.relu: 1,
-    F.relu6: 1,
-    F.silu: 1,
-    F.hardswish: 1,
-    F.leaky_relu: 2,
-    F.hardtanh: 3,
-}
-_VALUES = (torch.Tensor, torch.SymInt, torch.SymFloat, torch.SymBool, tuple, list)
-_METADATA = (
-    "size",
-    "shape",
-    "dim",
-    "ndim",
-    "numel",
-    "dtype",
-    "device",
-    "layout",
-    "is_cpu",
-    "is_cuda",
-)
+_DISTRUSTED = "dnnl_norm_distrusted"
 
 
-def target(node: Node) -> Any:
+class BatchNormArguments(NamedTuple):
+    """In the order of `F.batch_norm` and of our operator."""
+
+    input: Argument = None
+    running_mean: Argument = None
+    running_var: Argument = None
+    weight: Argument = None
+    bias: Argument = None
+    training: Argument = False
+    momentum: Argument = 0.1
+    eps: Argument = 1e-5
+
+
+class LrnArguments(NamedTuple):
+    """In the order of `F.local_response_norm` and of our operator."""
+
+    input: Argument = None
+    size: Argument = None
+    alpha: Argument = 1e-4
+    beta: Argument = 0.75
+    k: Argument = 1.0
+
+
+def target(node: Node) -> Target | None:
     """The function that `node` calls, or the name of the method."""
     return node.target if node.op in ("call_function", "call_method") else None
 
 
-def argument(node: Node, position: int, name: str, default: Any = None) -> Any:
+def name(node: Node) -> str:
+    """The name of what `node` calls, without an operator's overload."""
+    called = target(node)
+    return (called if isinstance(called, str) else getattr(called, "__name__", "")).split(".")[0]
+
+
+def is_ours(node: Node) -> bool:
+    return target(node) in OUR_BATCH_NORM or target(node) in OUR_LRN
+
+
+def argument(node: Node, position: int, name: str, default: Argument = None) -> Argument:
     return node.args[position] if position < len(node.args) else node.kwargs.get(name, default)
 
 
-def value(node: Any) -> Any:
-    """The fake tensor or symbolic number that Dynamo computed for `node`."""
-    return node.meta.get("example_value") if isinstance(node, Node) else node
+def batch_norm_arguments(node: Node) -> BatchNormArguments:
+    names: tuple[str, ...] = BatchNormArguments._fields
+    given = {name: value for name, value in node.kwargs.items() if name in names}
+    if target(node) is torch.batch_norm:
+        names = ("input", "weight", "bias", "running_mean", "running_var", *names[5:])
+    return BatchNormArguments(**dict(zip(names, node.args, strict=False)), **given)
 
 
-def storage(node: Any) -> int | None:
-    """Equal for nodes whose tensors share memory."""
-    tensor = value(node)
-    return tensor.untyped_storage()._cdata if is_plain(tensor) else None
-
-
-def is_plain(tensor: Any) -> bool:
-    """False for subclasses, sparse tensors and the wrappers of functorch."""
-    return type(tensor) is torch._subclasses.FakeTensor and tensor.layout is torch.strided
-
-
-def may_change_mode(node: Node) -> bool:
-    """A node without a value is there for its effect, such as entering no_grad or autocast."""
-    return target(node) is not getattr and not isinstance(value(node), _VALUES)
-
-
-def reads_only_metadata(node: Node) -> bool:
-    """Whether `node` asks a tensor for something that depends on neither data nor strides."""
-    return (node.args[1] if target(node) is getattr else target(node)) in _METADATA
-
-
-def is_in_place(node: Node) -> bool:
-    """Whether `node` is an add, product or activation that overwrites its first argument."""
-    position = _INPLACE_POSITION.get(target(node))
-    return target(node) in _IN_PLACE or bool(position and argument(node, position, "inplace"))
-
-
-def is_activation(node: Node) -> bool:
-    return target(node) in _ACTIVATIONS
-
-
-def activation(node: Node) -> tuple[str, float] | None:
-    """The activation and slope that `node` applies to its first argument, if we have them."""
-    name, slope = _ACTIVATIONS.get(target(node)), 0.01
-    if target(node) in (F.hardtanh, F.hardtanh_):
-        limits = argument(node, 1, "min_val"), argument(node, 2, "max_val")
-        name = name if limits == (0, 6) else None
-    elif name == "leaky_relu":
-        slope = argument(node, 1, "negative_slope", slope)
-    return (name, slope) if name and is_number(slope) else None
+def activation(node: Node) -> activations.Recognized | None:
+    """The activation that `node` applies to its first argument, if we have it."""
+    keywords = {name: value for name, value in node.kwargs.items() if name != "input"}
+    return activations.recognize(target(node), node.args[1:], keywords)
 
 
 def addend(node: Node, operand: Node) -> Node | None:
@@ -104,32 +81,85 @@ def addend(node: Node, operand: Node) -> Node | None:
     if target(node) not in _ADDS or len(node.args) != 2 or node.kwargs:
         return None
     left, right = node.args
-    other = right if left is operand else None if is_in_place(node) else left
+    overwrites_left = target(node) in (operator.iadd, "add_")
+    other = right if left is operand else None if overwrites_left else left
     return other if isinstance(other, Node) and other is not operand else None
 
 
-def is_number(number: Any) -> bool:
-    """Whether `number` is finite, and known before the graph runs."""
-    number = value(number)
+def example(node: object) -> object:
+    """The fake tensor or symbolic number that Dynamo computed for `node`, or a constant itself."""
+    return node.meta.get("example_value") if isinstance(node, Node) else node
+
+
+def is_plain(value: object) -> TypeGuard[Tensor]:
+    """False for subclasses, sparse tensors and the wrappers of functorch."""
+    return (
+        isinstance(value, Tensor)
+        and type(value) is torch_private.FakeTensor
+        and value.layout is torch.strided
+    )
+
+
+def distrust(node: Node) -> None:
+    node.meta[_DISTRUSTED] = True
+
+
+def is_distrusted(node: Node) -> bool:
+    return _DISTRUSTED in node.meta
+
+
+def tensor(node: object) -> Tensor | None:
+    """`node`'s fake tensor, if it is plain, and its sizes and strides are those of this node."""
+    from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols  # Loads SymPy.
+
+    value = example(node)
+    if not isinstance(node, Node) or not is_plain(value) or is_distrusted(node):
+        return None
+    return None if has_free_unbacked_symbols(value) else value
+
+
+def always_equal(first: tuple[int, ...], second: tuple[int, ...]) -> bool:
+    """Whether two shapes or strides are the same for every input of the graph."""
+    from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
+
+    return statically_known_true(sym_eq(tuple(first), tuple(second)))
+
+
+def is_number(node: object, condition: Callable[[float], bool] = lambda number: True) -> bool:
+    """Whether `node` is finite, known before the graph runs, and meets `condition`."""
+    number = example(node)
     if isinstance(number, torch.SymFloat | torch.SymInt):
-        return bool(number.node.has_hint())
-    return isinstance(number, int | float) and abs(number) < float("inf")
+        return bool(number.node.has_hint() and condition(number))  # type: ignore[arg-type]
+    return isinstance(number, int | float) and math.isfinite(number) and condition(number)
 
 
-def insert(before: Node, like: Any, function: Any, *args: Any, **kwargs: Any) -> Node:
-    """Adds a call to a function or method, which takes its metadata from the node `like`."""
-    kind = "call_method" if isinstance(function, str) else "call_function"
+def layout_of(value: Tensor) -> torch.memory_format | None:
+    """The memory format of `value`, if it has one.
+
+    With axes of length 1 it may have both, and then their strides decide that of later results.
+    """
+    channels_last = {4: torch.channels_last, 5: torch.channels_last_3d}.get(value.dim())
+    is_last = channels_last is not None and value.is_contiguous(memory_format=channels_last)
+    if not value.is_contiguous():
+        return channels_last if is_last else None
+    if is_last and value.stride(1) == 1 and value.stride(-1) == value.size(1):
+        return channels_last
+    return torch.contiguous_format
+
+
+def insert(
+    before: Node, value: object, called: Target, *args: Argument, **kwargs: Argument
+) -> Node:
+    """Adds a call to a function or method, whose result in eager mode would be like `value`."""
+    kind = "call_method" if isinstance(called, str) else "call_function"
     with before.graph.inserting_before(before):
-        node = before.graph.create_node(kind, function, args, kwargs)
-    node.meta.update(before.meta, example_value=value(like))
+        node = before.graph.create_node(kind, called, args, kwargs)
+    # The rest of the metadata says where the node came from, such as its line and its stream.
+    node.meta = {k: v for k, v in before.meta.items() if not k.startswith("dnnl_norm")}
+    node.meta["example_value"] = value
     return node
 
 
-def layout_of(node: Node) -> torch.memory_format | None:
-    """The memory format that `node` has in eager mode, if it has one."""
-    tensor = value(node)
-    channels_last = {4: torch.channels_last, 5: torch.channels_last_3d}.get(tensor.dim())
-    for layout in (torch.contiguous_format, channels_last):
-        if layout is not None and tensor.is_contiguous(memory_format=layout):
-            return layout
-    return None
+def insert_copy(before: Node, source: Node, like: Tensor, layout: torch.memory_format) -> Node:
+    """Unlike contiguous(), a clone also sets the strides of axes of length 1."""
+    return insert(before, torch.empty_like(like), "clone", source, memory_format=layout)

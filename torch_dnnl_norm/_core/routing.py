@@ -21,7 +21,7 @@ def _warn_about_cuda() -> None:
             "torch_dnnl_norm was built without CUDA kernels, so CUDA tensors run on stock PyTorch. "
             f"To get them, put an nvcc that matches torch on the PATH and run:\n"
             f"    DNNL_NORM_CUDA=1 {REBUILD_COMMAND}",
-            stacklevel=4,
+            stacklevel=6,
         )
 
 
@@ -48,13 +48,15 @@ def has_kernels(input: Any, *others: Any) -> bool:
     for other in others:
         if type(other) not in _PLAIN:
             return False
-    if not input.is_cpu:
-        if not input.is_cuda:
-            return False
-        if not HAS_CUDA:
-            _warn_about_cuda()
-            return False
-    return input.layout is torch.strided
+    return has_kernels_for_device(input) and input.layout is torch.strided
+
+
+def has_kernels_for_device(input: torch.Tensor) -> bool:
+    if input.is_cpu:
+        return True
+    if input.is_cuda and not HAS_CUDA:
+        _warn_about_cuda()
+    return input.is_cuda and HAS_CUDA
 
 
 def uses_kernels(input: Any, *others: Any) -> bool:

@@ -29,7 +29,11 @@ _NAMES = {
     "assert_async": ("torch:_assert_async", "SyncBatchNorm"),
     "distributed_world": ("torch.distributed.distributed_c10d:_world", "SyncBatchNorm"),
     "functional_collectives": ("torch:ops._c10d_functional", "SyncBatchNorm"),
+    "FakeTensor": ("torch._subclasses:FakeTensor", "the compile backend"),
+    "Inductor": ("torch:_TorchCompileInductorWrapper", "the compile backend"),
+    "inductor_config": ("torch._inductor.config", "the compile backend"),
 }
+BACKEND_REGISTRY = "torch._dynamo.backends.registry"
 
 
 def _find(path: str, feature: str) -> Any:
@@ -66,6 +70,11 @@ def version_of(tensor: Tensor) -> int:
 
 def in_forward_mode_ad() -> bool:
     return forward_ad._current_level >= 0
+
+
+def lists_backend(registry: object, name: str) -> bool:
+    """Unlike ``list_backends()``, it imports nothing, so it may run while Dynamo is loading."""
+    return name in getattr(registry, "_BACKENDS", ())
 
 
 def constant_when_traced(function: _Function) -> _Function:

@@ -1,0 +1,33 @@
+"""Random programs mean the same after the backend's rewrite.
+
+DNNL_NORM_PROGRAMS sets how many there are.
+"""
+
+import os
+
+import pytest
+import torch
+
+from support import programs
+from support.compiling import rewritten
+
+COUNT = int(os.environ.get("DNNL_NORM_PROGRAMS", "36"))
+
+
+@pytest.mark.parametrize("number", range(COUNT))
+def test_program_keeps_its_meaning(number, tmp_path):
+    source, calls = programs.generate(number), []
+    mode = torch.no_grad if number % 5 == 4 else torch.enable_grad
+    layout = torch.channels_last if number % 4 == 3 else torch.contiguous_format
+
+    def run(wrap):
+        torch.compiler.reset()
+        model = programs.build(source, tmp_path).train(number % 3 != 2)
+        return programs.run(model, wrap(model), mode=mode, layout=layout)
+
+    eager = run(lambda model: model)
+    ours = run(lambda model: rewritten(model, calls, fullgraph=False))
+    if programs.difference(ours, eager):
+        # Compiling alone changes some programs, such as one that overwrites what autograd saved.
+        stock = run(lambda model: torch.compile(model, backend="aot_eager"))
+        programs.assert_same(ours, stock if programs.difference(stock, eager) else eager, source)
