@@ -6,6 +6,7 @@ import hashlib
 import itertools
 import os
 import weakref
+from unittest import mock
 
 import pytest
 import torch
@@ -16,7 +17,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 import torch_dnnl_norm as dn
-from torch_dnnl_norm._sync import reference
+from torch_dnnl_norm._sync import exchange, reference
 
 from support.oracle import (
     ACTIVATIONS,
@@ -70,11 +71,12 @@ class Collectives(TorchDispatchMode):
 
     def __init__(self):
         super().__init__()
-        self.sizes = []
+        self.sizes, self.names = [], set()
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         if "c10d" in func.namespace and "wait" not in func.__name__:
-            self.sizes.append(args[0].numel())
+            self.names.add(func.name())
+            self.sizes.append(min(t.numel() for t in args if isinstance(t, torch.Tensor)))
         return func(*args, **(kwargs or {}))
 
 
@@ -256,6 +258,7 @@ def count_collectives(device):
             layer.to(device)(
                 torch.randn(4, 6, 9, device=device, requires_grad=True)
             ).sum().backward()
+        assert sent.names <= {"c10d::_allgather_base_"}  # Which every backend has.
         return sent.sizes
 
     assert sizes(dn.SyncBatchNorm(6, activation="silu", momentum=None)) == [13, 12]
@@ -381,11 +384,62 @@ def test_recompute_frees_the_output_and_sends_nothing_more(pair, activation):
     pair.run(recomputed, activation)
 
 
+def in_one_graph(device):
+    """Ranks that share a GPU use Gloo, and then the layer runs between graphs."""
+    return device == "cpu" or dist.get_backend() == "nccl"
+
+
 def compiled(device, backend, **case):
     torch._dynamo.reset()
-    return check_layer(
-        device, wrap=lambda layer: torch.compile(layer, backend=backend, fullgraph=True), **case
-    )
+    options = {"backend": backend, "fullgraph": in_one_graph(device)}
+    return check_layer(device, wrap=lambda layer: torch.compile(layer, **options), **case)
+
+
+def compiled_on_rank_0(device):
+    return compiled(device, "aot_eager") if dist.get_rank() == 0 else check_layer(device)
+
+
+def test_compiled_and_eager_ranks_understand_each_other(pair):
+    agree(pair, compiled_on_rank_0)
+
+
+def compiled_without_a_functional_collective(device):
+    torch._dynamo.reset()
+    graphs = []
+
+    def wrap(layer):
+        def call(x, residual):
+            return layer(x * 1, residual) * 1
+
+        return torch.compile(call, backend=lambda graph, _: graphs.append(graph.code) or graph)
+
+    with mock.patch.object(exchange, "_FUNCTIONAL", set()):
+        result = check_layer(device, wrap=wrap, adds=True)
+    assert graphs and not any("c10d" in code for code in graphs)
+    return result
+
+
+def test_compile_on_a_backend_without_the_functional_collective(pair):
+    agree(pair, compiled_without_a_functional_collective)
+
+
+def alone(device, compiler=None):
+    """One GPU is enough for NCCL, if the only rank goes through the collectives all the same."""
+    assert dist.get_backend() == ("nccl" if device == "cuda" else "gloo")
+    with mock.patch.object(exchange, "FEWEST_PEERS", 1):
+        if compiler:
+            return compiled(device, compiler, adds=True)
+        count_collectives(device)
+        without_values(device)
+        return check_layer(device, adds=True, momentum=None)
+
+
+def test_one_rank_makes_the_collectives(pools, device):
+    pools(1, device).run(alone)
+
+
+def test_one_rank_makes_the_compiled_collectives(pools, device):
+    pools(1, device).run(alone, "aot_eager")
 
 
 @pytest.mark.parametrize("activation", [None, "relu", "silu"])
@@ -401,7 +455,7 @@ def compiled_dynamic(device):
     torch._dynamo.reset()
     group = dist.new_group([0, 1])
     call = torch.compile(
-        lambda f, *args: f(*args), backend="aot_eager", fullgraph=True, dynamic=True
+        lambda f, *args: f(*args), backend="aot_eager", fullgraph=in_one_graph(device), dynamic=True
     )
     for batches, stance in (((4, 6), "default"), ((8, 2), "fail_on_recompile")):
         with torch.compiler.set_stance(stance):
@@ -522,7 +576,7 @@ def compiled_model(device, backend):
     torch._dynamo.reset()
     stock = library_model("torchvision")[0].double()
     model = SYNCHRONIZE(dn.convert(copy.deepcopy(stock)))
-    model.compile(backend=backend, fullgraph=True)
+    model.compile(backend=backend, fullgraph=in_one_graph(device))
     return check_model(device, stock, model)
 
 

@@ -28,6 +28,7 @@ _NAMES = {
     "has_storage": ("torch._C:_has_storage", "recompute"),
     "assert_async": ("torch:_assert_async", "SyncBatchNorm"),
     "distributed_world": ("torch.distributed.distributed_c10d:_world", "SyncBatchNorm"),
+    "group_named": ("torch.distributed.distributed_c10d:_resolve_process_group", "SyncBatchNorm"),
     "functional_collectives": ("torch:ops._c10d_functional", "SyncBatchNorm"),
     "FakeTensor": ("torch._subclasses:FakeTensor", "the compile backend"),
     "Inductor": ("torch:_TorchCompileInductorWrapper", "the compile backend"),

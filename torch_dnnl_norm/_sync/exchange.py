@@ -9,6 +9,10 @@ from torch import Tensor
 
 from .._core import torch_private
 
+FEWEST_PEERS = 2  # A rank on its own has nothing to exchange.
+# Where the functional all-gather works. Gloo crashes on CUDA tensors, and MPI and UCC lack it.
+_FUNCTIONAL = {"cpu:gloo", "cuda:nccl", "xpu:xccl", "cpu:fake", "cuda:fake"}
+
 
 class Peers(NamedTuple):
     """A process group of more than one rank, as a compiled graph can hold it."""
@@ -26,14 +30,28 @@ def peers_in(group: Any) -> Peers | None:
     if isinstance(group, int):  # What new_group gives a rank that it leaves out.
         return None
     size = group.size()
-    return Peers(group.group_name, size) if size > 1 else None
+    return Peers(group.group_name, size) if size >= FEWEST_PEERS else None
+
+
+@torch_private.constant_when_traced
+def fits_in_a_graph(group_name: str, device_type: str) -> bool:
+    """Whether a compiled graph can hold this group's collectives."""
+    backends = dist.get_backend_config(torch_private.group_named(group_name)).split(",")
+    return any(pair in _FUNCTIONAL for pair in backends if pair.startswith(f"{device_type}:"))
 
 
 def _gather(row: Tensor, peers: Peers) -> Tensor:
-    """Every rank's `row`. On a GPU it is the stream that waits, not the host."""
-    collectives = torch_private.functional_collectives
-    rows = collectives.all_gather_into_tensor.default(row.reshape(1, -1), peers.size, peers.name)
-    return collectives.wait_tensor.default(rows)
+    """Every rank's `row`. With NCCL it is the stream that waits, not the host."""
+    row = row.reshape(1, -1)
+    if torch.compiler.is_compiling() or row.is_meta:
+        collectives = torch_private.functional_collectives
+        rows = collectives.all_gather_into_tensor.default(row, peers.size, peers.name)
+        return collectives.wait_tensor.default(rows)
+    rows = row.new_empty(peers.size, row.size(1))
+    # Later releases of torch renamed it, and warn about the old name.
+    all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
+    all_gather(rows, row.detach(), torch_private.group_named(peers.name))
+    return rows
 
 
 def add_rows(rows: Tensor) -> Tensor:

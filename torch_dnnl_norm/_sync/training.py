@@ -24,6 +24,17 @@ _PEER_FAILED = "SyncBatchNorm: another rank of the process group rejected its in
 def train_layer(
     layer: FusedBatchNorm, input: Tensor, state: State, epilogue: Epilogue, peers: Peers
 ) -> Tensor:
+    breaks_graph = (
+        torch.compiler.is_dynamo_compiling()
+        and isinstance(input, Tensor)
+        and not exchange.fits_in_a_graph(peers.name, input.device.type)
+    )
+    return (_train_eagerly if breaks_graph else _train)(layer, input, state, epilogue, peers)
+
+
+def _train(
+    layer: FusedBatchNorm, input: Tensor, state: State, epilogue: Epilogue, peers: Peers
+) -> Tensor:
     weight, bias = state.weight, state.bias
     residual, activation, slope = epilogue
     on_kernels = uses_kernels(input, weight, bias, residual)
@@ -49,6 +60,9 @@ def train_layer(
     if (observer := current_observer()) is not None:
         observer.offer(output, input, stats, settings.transform(weight, bias, residual))
     return output
+
+
+_train_eagerly = torch_private.never_traced(_train)
 
 
 def _check_call(layer: FusedBatchNorm, input: Tensor, state: State, epilogue: Epilogue) -> None:
