@@ -38,20 +38,27 @@ bool read_name(PyObject* object, std::optional<std::string_view>& name) {
   return true;
 }
 
-// Takes whether there are CUDA kernels, then the arguments of _batch_norm_eager. Returns None,
+// `verdicts` is the dict in _core/library.py. A device that it lacks has yet to be checked.
+bool is_served(const Tensor& input, PyObject* verdicts) {
+  if (!input.is_cpu() && !input.is_cuda()) return false;
+  const pybind11::int_ index(input.is_cpu() ? -1 : input.get_device());
+  return PyDict_GetItem(verdicts, index.ptr()) == Py_True;
+}
+
+// Takes the verdicts on devices, then the arguments of _batch_norm_eager. Returns None,
 // having done nothing, unless the call is an ordinary one.
 PyObject* batch_norm(PyObject*, PyObject* const* args, Py_ssize_t count) {
   HANDLE_TH_ERRORS
   TORCH_CHECK_TYPE(count == 13, "expected 13 arguments, but got ", count);
-  const bool has_cuda = *args++ == Py_True;
+  PyObject* const verdicts = *args++;
   OptionalTensor input, mean, variance, weight, bias, residual;
   double momentum, eps, slope;
   std::optional<std::string_view> activation;
-  if (!(is_plain_eager() && read_tensor(args[0], input) && input &&
-        (input->is_cpu() || (has_cuda && input->is_cuda())) && read_tensor(args[1], mean) &&
-        read_tensor(args[2], variance) && read_tensor(args[3], weight) &&
-        read_tensor(args[4], bias) && PyBool_Check(args[5]) && read_float(args[6], momentum) &&
-        read_float(args[7], eps) && read_name(args[8], activation) && read_float(args[9], slope) &&
+  if (!(is_plain_eager() && read_tensor(args[0], input) && input && is_served(*input, verdicts) &&
+        read_tensor(args[1], mean) && read_tensor(args[2], variance) &&
+        read_tensor(args[3], weight) && read_tensor(args[4], bias) && PyBool_Check(args[5]) &&
+        read_float(args[6], momentum) && read_float(args[7], eps) &&
+        read_name(args[8], activation) && read_float(args[9], slope) &&
         read_tensor(args[10], residual) && PyBool_Check(args[11]))) {
     Py_RETURN_NONE;
   }

@@ -1,18 +1,12 @@
 """How calls on CUDA tensors fit in with streams, graphs and devices."""
 
-import warnings
-
 import pytest
 import torch
-import torch.nn.functional as F
 
 from torch_dnnl_norm import Algorithm
-from torch_dnnl_norm._core import library as _library
-from torch_dnnl_norm._core import routing as _routing
 from torch_dnnl_norm.functional import batch_norm, local_response_norm
 
 from support.marks import each_layout
-from support.oracle import assert_near, exact
 
 SHAPE = 16, 24, 30, 30
 
@@ -88,25 +82,3 @@ def test_tensors_on_different_devices(device, name):
         arguments[name] = torch.ones(x.shape if name == "residual" else 3, device=other)
         with pytest.raises(RuntimeError, match=f"expected {name} to be on the input's device"):
             batch_norm(x, **arguments)
-
-
-class PosingAsCuda(torch.Tensor):
-    is_cpu, is_cuda = False, True
-
-
-def test_falls_back_with_one_warning_in_a_build_without_kernels(device, monkeypatch):
-    monkeypatch.setattr(_routing, "HAS_CUDA", False)
-    monkeypatch.setattr(_routing, "_warned_about_cuda", False)
-    x = torch.randn(4, 3, 5, device=device)
-    stock = exact(x)
-    if device == "cpu":
-        monkeypatch.setattr(_routing, "_PLAIN", (*_routing._PLAIN, PosingAsCuda))
-        x = x.as_subclass(PosingAsCuda)
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        y, z = batch_norm(x, None, None, training=True), local_response_norm(x, 3)
-    assert len(caught) == 1
-    assert "without CUDA kernels" in str(caught[0].message)
-    assert f"DNNL_NORM_CUDA=1 {_library.REBUILD_COMMAND}" in str(caught[0].message)
-    assert_near(y, F.batch_norm(stock, None, None, training=True))
-    assert_near(z, F.local_response_norm(stock, 3))

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch.fx import Node
 
-from .._core import routing
+from .._core import devices
 from .._core.checks import FLOAT_DTYPES
 from . import effects, nodes
 from .nodes import BatchNormArguments, LrnArguments, is_number, target, tensor
@@ -66,6 +66,4 @@ def lrn(node: Node) -> LrnArguments | None:
 
 def _has_kernels(input: torch.Tensor) -> bool:
     # Stock may return an empty input itself.
-    return (
-        input.dtype in FLOAT_DTYPES and input.numel() > 0 and routing.has_kernels_for_device(input)
-    )
+    return input.dtype in FLOAT_DTYPES and input.numel() > 0 and devices.serves(input.device)

@@ -83,4 +83,7 @@ if HAS_CUDA:
     use_kernels(find("cuda"), cuda=True)
 
 ops = torch.ops.dnnl_norm
-short_cut = functools.partial(_load_short_cut(), HAS_CUDA)
+# Whether the kernels serve each device that has been used, by its index. devices.py fills it in.
+CPU_INDEX = -1
+VERDICTS = {CPU_INDEX: True}
+short_cut = functools.partial(_load_short_cut(), VERDICTS)

@@ -1,28 +1,13 @@
 """Decides whether a call runs on our kernels or on the reference."""
 
-import warnings
 from typing import Any
 
 import torch
 
 from . import torch_private
-from .library import HAS_CUDA, REBUILD_COMMAND
+from .devices import serves
 
 _PLAIN = (torch.Tensor, torch.nn.Parameter, type(None))
-_warned_about_cuda = False
-
-
-@torch_private.constant_when_traced
-def _warn_about_cuda() -> None:
-    global _warned_about_cuda
-    if not _warned_about_cuda:
-        _warned_about_cuda = True
-        warnings.warn(
-            "torch_dnnl_norm was built without CUDA kernels, so CUDA tensors run on stock PyTorch. "
-            f"To get them, put an nvcc that matches torch on the PATH and run:\n"
-            f"    DNNL_NORM_CUDA=1 {REBUILD_COMMAND}",
-            stacklevel=6,
-        )
 
 
 @torch_private.constant_when_traced
@@ -42,21 +27,13 @@ def is_transformed() -> bool:
 
 
 def has_kernels(input: Any, *others: Any) -> bool:
-    """False for subclasses, proxies, sparse tensors and other devices."""
+    """False for subclasses, proxies, sparse tensors and devices that the kernels do not serve."""
     if input is None or type(input) not in _PLAIN:
         return False
     for other in others:
         if type(other) not in _PLAIN:
             return False
-    return has_kernels_for_device(input) and input.layout is torch.strided
-
-
-def has_kernels_for_device(input: torch.Tensor) -> bool:
-    if input.is_cpu:
-        return True
-    if input.is_cuda and not HAS_CUDA:
-        _warn_about_cuda()
-    return input.is_cuda and HAS_CUDA
+    return input.layout is torch.strided and serves(input.device)
 
 
 def uses_kernels(input: Any, *others: Any) -> bool:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from .._core.checks import FLOAT_DTYPES, check_tensor
+from .._core.devices import serves
 
 Buffers = Mapping[str, Tensor | None]
 # The results that may be written over an input.
@@ -100,6 +101,8 @@ def check_full_size(
     name: str, tensor: Tensor | None, desc: Tensor, src: Tensor, wanted: bool = True
 ) -> None:
     check_argument(name, tensor, wanted, desc.shape, (desc.dtype,), src)
+    if tensor is not None and not tensor.is_meta and not serves(tensor.device):
+        raise NotImplementedError(f"torch_dnnl_norm has no working kernels for {tensor.device}")
 
 
 @functools.lru_cache(maxsize=256)

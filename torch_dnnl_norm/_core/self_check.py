@@ -1,0 +1,104 @@
+"""Compares a device's kernels with stock PyTorch, on a few small inputs.
+
+It looks for a kernel that is broken on some GPU or by some compiler, not for a lost last bit.
+"""
+
+from collections.abc import Callable, Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from .enums import Algorithm
+from .library import ops
+
+# As a fraction of the largest expected value.
+_TOLERANCE = {torch.float64: 1e-9, torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 2e-2}
+_PLANAR, _LAST = torch.contiguous_format, torch.channels_last
+# Both ways of walking a tensor, with cut packs, and with several blocks for a channel.
+_SHAPES = {_PLANAR: (7, 3, 37, 37), _LAST: (23, 20, 7, 7)}
+_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {"relu": F.relu, "silu": F.silu}
+
+
+class Mismatch(Exception):
+    """A kernel gave a wrong result."""
+
+
+def try_launch(device: torch.device) -> None:
+    """Raises if the kernels cannot run on `device` at all."""
+    ops.lrn.default(torch.zeros(1, 1, 1, dtype=torch.float32, device=device), 1)
+
+
+def compare_with_stock(device: torch.device) -> None:
+    """Raises Mismatch at the first wrong result. It needs a thread in which no mode is active."""
+    generator = torch.Generator().manual_seed(0)
+
+    def random(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        return torch.randn(shape, generator=generator, dtype=torch.float32).to(dtype)
+
+    # Autograd's thread for this device may be the one that is waiting for us.
+    with torch.autograd.set_multithreading_enabled(False):
+        for dtype in _TOLERANCE:
+            for layout, shape in _SHAPES.items():
+                x, residual, grad = (
+                    random(shape, dtype).contiguous(memory_format=layout) for _ in range(3)
+                )
+                vectors = random((4, shape[1]), torch.promote_types(dtype, torch.float32))
+                _check_batch_norm(device, x + 1, residual, grad, vectors, "relu", True)
+                if dtype == torch.float32:
+                    _check_batch_norm(device, x, residual, grad, vectors, "silu", False)
+                    for algorithm in Algorithm:
+                        _check_lrn(device, x[:2], grad[:2], algorithm)
+
+
+def _copies(tensors: Sequence[Tensor], device: torch.device) -> tuple[list[Tensor], list[Tensor]]:
+    """For our kernels, and for stock on the CPU."""
+    ours = [tensor.to(device, copy=True) for tensor in tensors]
+    return ours, [tensor.to(torch.float64, copy=True) for tensor in tensors]
+
+
+def _check_batch_norm(
+    device: torch.device,
+    x: Tensor,
+    residual: Tensor,
+    grad: Tensor,
+    vectors: Tensor,
+    activation: str,
+    training: bool,
+) -> None:
+    mean, var, weight, bias = vectors
+    ours, stock = _copies([mean, var.abs() + 0.5, weight, bias, x, residual], device)
+    for tensor in ours[2:] + stock[2:]:
+        tensor.requires_grad_()
+    z = F.batch_norm(stock[4], stock[0], stock[1], stock[2], stock[3], training) + stock[5]
+    expected = _ACTIVATIONS[activation](z)
+    settings = training, 0.1, 1e-5, activation, 0.0
+    actual = ops.batch_norm.default(ours[4], *ours[:4], *settings, ours[5])
+    grad = grad * (z.abs() > 1e-3)  # Rounding may put the others on either side of the kink.
+    _compare(
+        f"BatchNorm in {x.dtype}",
+        [actual, *ours[:2], *torch.autograd.grad(actual, ours[2:], grad.to(device))],
+        [expected, *stock[:2], *torch.autograd.grad(expected, stock[2:], grad.double())],
+    )
+
+
+def _check_lrn(device: torch.device, x: Tensor, grad: Tensor, algorithm: Algorithm) -> None:
+    (ours,), (stock,) = _copies([x], device)
+    actual = ops.lrn.default(ours.requires_grad_(), 3, 0.5, 0.75, 1.0, int(algorithm))
+    stock.requires_grad_()
+    if algorithm == Algorithm.LRN_ACROSS_CHANNELS:
+        expected = F.local_response_norm(stock, 3, 0.5)
+    else:
+        expected = stock / (1 + 0.5 * F.avg_pool2d(stock * stock, 3, 1, 1)) ** 0.75
+    _compare(
+        f"LRN in {x.dtype}",
+        [actual, *torch.autograd.grad(actual, ours, grad.to(device))],
+        [expected, *torch.autograd.grad(expected, stock, grad.double())],
+    )
+
+
+def _compare(what: str, ours: Sequence[Tensor], stock: Sequence[Tensor]) -> None:
+    for actual, expected in zip(ours, stock, strict=True):
+        error = (actual.detach().cpu() - expected).abs().max()
+        if not error <= _TOLERANCE[actual.dtype] * expected.abs().max():  # NaN fails too.
+            raise Mismatch(f"{what} differs from stock PyTorch's")
