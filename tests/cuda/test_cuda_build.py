@@ -59,7 +59,7 @@ def stack_frames(library):
 
 @pytest.fixture
 def build(tmp_path):
-    """Runs the real setup.py on a tree of one-line sources."""
+    """Runs the real setup.py, or another script, on a tree of one-line sources."""
     shutil.copy(ROOT / "setup.py", tmp_path)
     for name in ("ops/ops.cpp", "python/eager.cpp", "cpu/cpu.cpp", "cuda/kernel.cu"):
         path = tmp_path / "csrc" / name
@@ -70,8 +70,8 @@ def build(tmp_path):
     ignored = "TORCH_CUDA_ARCH_LIST", "DNNL_NORM_CUDA"
     inherited = {name: value for name, value in os.environ.items() if name not in ignored}
 
-    def run(*options, **settings):
-        command = [sys.executable, "setup.py", "build_ext", "--inplace", *options]
+    def run(*options, script=("setup.py", "build_ext", "--inplace"), **settings):
+        command = [sys.executable, *script, *options]
         capture = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
         done = subprocess.run(command, cwd=tmp_path, env=inherited | settings, **capture)
         built = {path.name.split(".")[0]: path for path in tmp_path.glob("torch_dnnl_norm/_lib/*")}
@@ -102,6 +102,26 @@ def test_architectures_and_building_without_nvcc(build, tmp_path):
     assert "building for the CPU only, since nvcc was not found" in done.stdout
     assert "cuda" not in built
     assert {"ops", "cpu_default"} <= set(built)
+
+
+@needs_nvcc
+def test_the_gpu_check_reuses_a_build_until_a_source_changes(build, tmp_path):
+    shutil.copytree(ROOT / "tools", tmp_path / "tools")
+
+    def run(*options):
+        shutil.rmtree(tmp_path / "torch_dnnl_norm/_lib", ignore_errors=True)
+        return build(*options, script=["tools/gpu_build.py"], TORCH_CUDA_ARCH_LIST="9.0")
+
+    done, built = run("first.zip")
+    assert done.returncode == 0 and "-lineinfo" in done.stdout, done.stdout
+    kernels = built["cuda"].read_bytes()
+
+    done, built = run("second.zip", "--reuse=first.zip")
+    assert done.stdout.endswith("reused first.zip\n") and built["cuda"].read_bytes() == kernels
+
+    (tmp_path / "csrc/cuda/kernel.cu").write_text("#error changed")
+    done, built = run("second.zip")
+    assert done.returncode != 0 and "#error changed" in done.stdout
 
 
 @needs_nvcc

@@ -77,8 +77,8 @@ def _check_batch_norm(
     grad = grad * (z.abs() > 1e-3)  # Rounding may put the others on either side of the kink.
     _compare(
         f"BatchNorm in {x.dtype}",
-        [actual, *ours[:2], *torch.autograd.grad(actual, ours[2:], grad.to(device))],
-        [expected, *stock[:2], *torch.autograd.grad(expected, stock[2:], grad.double())],
+        [actual, *ours[:2], *_gradients(actual, ours[2:], grad)],
+        [expected, *stock[:2], *_gradients(expected, stock[2:], grad)],
     )
 
 
@@ -92,9 +92,14 @@ def _check_lrn(device: torch.device, x: Tensor, grad: Tensor, algorithm: Algorit
         expected = stock / (1 + 0.5 * F.avg_pool2d(stock * stock, 3, 1, 1)) ** 0.75
     _compare(
         f"LRN in {x.dtype}",
-        [actual, *torch.autograd.grad(actual, ours, grad.to(device))],
-        [expected, *torch.autograd.grad(expected, stock, grad.double())],
+        [actual, *_gradients(actual, [ours], grad)],
+        [expected, *_gradients(expected, [stock], grad)],
     )
+
+
+def _gradients(output: Tensor, inputs: Sequence[Tensor], grad: Tensor) -> Sequence[Tensor]:
+    # Given `grad` itself, autograd would import sympy, which takes longer than the whole check.
+    return torch.autograd.grad((output * grad.to(output)).sum(), inputs)
 
 
 def _compare(what: str, ours: Sequence[Tensor], stock: Sequence[Tensor]) -> None:
