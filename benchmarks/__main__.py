@@ -63,9 +63,7 @@ def main() -> None:
     if args.device == "cuda" and not (torch.cuda.is_available() and dn.info().cuda):
         sys.exit("--device cuda needs a GPU, and a build with the CUDA kernels")
     if args.device == "cuda" and not serves(torch.device("cuda", torch.cuda.current_device())):
-        sys.exit(
-            "the CUDA kernels fail on this GPU, so this would time stock against itself"
-        )
+        sys.exit("the CUDA kernels fail on this GPU, so this would time stock against itself")
     where = (
         torch.cuda.get_device_name()
         if args.device == "cuda"

@@ -259,6 +259,12 @@ def eps_of_zero_then_the_layer(m, x):
     return m.bn(torch.batch_norm(x, None, None, *statistics, True, 0.1, 0.0, False))
 
 
+def given_statistics_change_afterwards(m, x):
+    y = F.batch_norm(x, m.bn.running_mean, m.bn.running_var)
+    m.bn.running_var.data.mul_(2)
+    return y
+
+
 def statistics_in_one_tensor(m, x):
     both = x.new_ones(5)
     return F.batch_norm(x, both[:4], both[:4], training=True)
@@ -275,6 +281,7 @@ def statistics_in_one_tensor(m, x):
         (upsampled_from_one_pixel, [PLAIN]),
         (pooled_without_gradients, [PLAIN]),
         (eps_of_zero_then_the_layer, []),
+        (given_statistics_change_afterwards, []),
         (statistics_in_one_tensor, []),
         (lambda m, x: torch.batch_norm(x[:1, :, 0, 0], *[None] * 4, True, 0.1, 1e-3, False), []),
         (lambda m, x: F.local_response_norm(x, 3, -0.5, 1.0), []),

@@ -3,6 +3,7 @@
 DNNL_NORM_PROGRAMS sets how many there are.
 """
 
+import functools
 import os
 
 import pytest
@@ -27,7 +28,12 @@ def test_program_keeps_its_meaning(number, tmp_path):
 
     eager = run(lambda model: model)
     ours = run(lambda model: rewritten(model, calls, fullgraph=False))
-    if programs.difference(ours, eager):
-        # Compiling alone changes some programs, such as one that overwrites what autograd saved.
-        stock = run(lambda model: torch.compile(model, backend="aot_eager"))
-        programs.assert_same(ours, stock if programs.difference(stock, eager) else eager, source)
+    found = programs.difference(ours, eager)
+    # Compiling alone changes some programs: the gradients of one that overwrites what autograd
+    # saved, and, with Inductor's decompositions, the strides of a norm of a transposed input.
+    stock = (
+        run(functools.partial(torch.compile, backend=backend))
+        for backend in ("aot_eager", "aot_eager_decomp_partition")
+    )
+    is_like_stock = found is None or not all(programs.difference(ours, each) for each in stock)
+    assert is_like_stock, f"{found}, in\n\n{source}"

@@ -32,17 +32,24 @@ def fuse(graph: Graph) -> None:
     accesses = Accesses(graph)
     ours = {node for node in graph.nodes if nodes.is_ours(node)}
     for node in list(graph.nodes):
-        if (call := eligibility.batch_norm(node)) and _may_update(node, call, accesses, ours):
+        call = eligibility.batch_norm(node)
+        if call and _treats_statistics_alike(node, call, accesses, ours):
             if _replace_batch_norm(_chain_from(node, call, accesses), call):
                 ours.add(node)
         elif lrn_call := eligibility.lrn(node):
             _replace_lrn(node, lrn_call)
 
 
-def _may_update(norm: Node, call: BatchNormArguments, accesses: Accesses, ours: set[Node]) -> bool:
-    """Stock's update advances no version. Ours may, so no earlier node may have saved them."""
-    users = accesses.users(call.running_mean, call.running_var) if call.training else []
-    return all(user in ours for user in users if user < norm)
+def _treats_statistics_alike(
+    norm: Node, call: BatchNormArguments, accesses: Accesses, ours: set[Node]
+) -> bool:
+    statistics = call.running_mean, call.running_var
+    if (
+        call.training
+    ):  # Stock's update advances no version. Ours may, so nobody may have saved them.
+        return all(user in ours for user in accesses.users(*statistics) if user < norm)
+    # Stock's backward reads them again, and ours keeps a copy.
+    return not (_needs_gradient(norm) and accesses.writers_after(norm, *statistics))
 
 
 def _chain_from(norm: Node, call: BatchNormArguments, accesses: Accesses) -> _Chain:
