@@ -265,6 +265,18 @@ def given_statistics_change_afterwards(m, x):
     return y
 
 
+def saved_input_changes_afterwards(m, x):
+    y = m.bn(m.conv(x := x * 2))
+    x.data.add_(1)
+    return y
+
+
+def rearranged_input_changes_afterwards(m, x):
+    y = m.bn((x := x * 2)[..., ::2])
+    x.data.mul_(2)
+    return y
+
+
 def statistics_in_one_tensor(m, x):
     both = x.new_ones(5)
     return F.batch_norm(x, both[:4], both[:4], training=True)
@@ -282,6 +294,8 @@ def statistics_in_one_tensor(m, x):
         (pooled_without_gradients, [PLAIN]),
         (eps_of_zero_then_the_layer, []),
         (given_statistics_change_afterwards, []),
+        (saved_input_changes_afterwards, [PLAIN]),
+        (rearranged_input_changes_afterwards, []),
         (statistics_in_one_tensor, []),
         (lambda m, x: torch.batch_norm(x[:1, :, 0, 0], *[None] * 4, True, 0.1, 1e-3, False), []),
         (lambda m, x: F.local_response_norm(x, 3, -0.5, 1.0), []),

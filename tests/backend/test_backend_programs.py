@@ -28,6 +28,9 @@ def test_program_keeps_its_meaning(number, tmp_path):
 
     eager = run(lambda model: model)
     ours = run(lambda model: rewritten(model, calls, fullgraph=False))
+    if eager.backward_error and ours.error:  # A compiler traces backward, and so objects sooner.
+        assert run(functools.partial(torch.compile, backend="aot_eager")).error, source
+        return
     found = programs.difference(ours, eager)
     # Compiling alone changes some programs: the gradients of one that overwrites what autograd
     # saved, and, with Inductor's decompositions, the strides of a norm of a transposed input.

@@ -22,6 +22,9 @@ from .nodes import argument, target
 # Stands for the memory of a tensor that we cannot see into, such as a subclass. It may be any.
 _ANYWHERE = None
 Memory = UntypedStorage | None
+# These give a tensor other memory. All but the first are `x.data = y`.
+_MOVES = ("set_", "set_data", "_set_data", "shallow_copy_data_")
+_MOVED = "dnnl_norm_moved"
 
 
 def _spellings(names: str) -> frozenset[object]:
@@ -101,7 +104,7 @@ def memories(operands: Iterable[object]) -> set[Memory]:
 def _memories_of_node(node: Node) -> Iterator[Memory]:
     result = nodes.example(node)
     for value in result if isinstance(result, tuple | list) else [result]:
-        if nodes.is_plain(value) and not nodes.is_distrusted(node):
+        if nodes.is_plain(value) and _MOVED not in node.meta:
             yield value.untyped_storage()
         elif isinstance(value, Tensor | tuple | list | dict):
             yield _ANYWHERE
@@ -140,6 +143,10 @@ class Accesses:
         found |= {_ANYWHERE} if found else set()
         return [node for memory in found for node in self._writers[memory] if node > place]
 
+    def may_change_before_backward(self, node: Node, *operands: object) -> bool:
+        """Whether `node`'s backward could tell one of `operands` from a copy of it."""
+        return nodes.needs_gradient(node) and bool(self.writers_after(node, *operands))
+
     def is_seen_outside(self, operand: Node) -> bool:
         """Whether the graph's caller has an alias of `operand`, and so may write to it later."""
         return may_overlap(memories([operand]), self._seen_outside)
@@ -150,20 +157,22 @@ def distrust_reshaped(every_node: list[Node]) -> None:
 
     Dynamo keeps one fake tensor for all their nodes, and it shows only their final state.
     """
-    reshaped = {
-        id(nodes.example(argument(node, 0, "input")))
-        for node in every_node
-        if not is_understood(node) and not _keeps_geometry(nodes.name(node))
-    }
+    reshaped, moved = set(), set()
+    for node in every_node:
+        name, changed = nodes.name(node), id(nodes.example(argument(node, 0, "input")))
+        if name in _MOVES:
+            moved.add(changed)
+        if name in _MOVES or not (is_understood(node) or _keeps_geometry(name)):
+            reshaped.add(changed)
     for node in every_node:
         if isinstance(value := nodes.example(node), Tensor) and id(value) in reshaped:
             nodes.distrust(node)
+            if id(value) in moved:
+                node.meta[_MOVED] = True
 
 
 @functools.cache
 def _keeps_geometry(name: str) -> bool:
-    if "set_data" in name or "shallow_copy" in name:  # `x.data = y`, which torch does not tag.
-        return False
     if not name.endswith("_") or name.startswith("__"):
         return True
     operator = getattr(torch.ops.aten, name, None)

@@ -15,7 +15,7 @@ from torch.fx.node import Argument, Target
 from .._core import activations
 from . import effects, eligibility, nodes
 from .effects import Accesses, may_overlap, memories
-from .nodes import BatchNormArguments, LrnArguments, argument, target, tensor
+from .nodes import BatchNormArguments, argument, target, tensor
 
 
 @dataclass
@@ -34,10 +34,10 @@ def fuse(graph: Graph) -> None:
     for node in list(graph.nodes):
         call = eligibility.batch_norm(node)
         if call and _treats_statistics_alike(node, call, accesses, ours):
-            if _replace_batch_norm(_chain_from(node, call, accesses), call):
+            if _replace_batch_norm(_chain_from(node, call, accesses), call, accesses):
                 ours.add(node)
         elif lrn_call := eligibility.lrn(node):
-            _replace_lrn(node, lrn_call)
+            _replace(_Chain([node], node), accesses, nodes.LRN.default, *lrn_call)
 
 
 def _treats_statistics_alike(
@@ -49,7 +49,7 @@ def _treats_statistics_alike(
     ):  # Stock's update advances no version. Ours may, so nobody may have saved them.
         return all(user in ours for user in accesses.users(*statistics) if user < norm)
     # Stock's backward reads them again, and ours keeps a copy.
-    return not (_needs_gradient(norm) and accesses.writers_after(norm, *statistics))
+    return not accesses.may_change_before_backward(norm, *statistics)
 
 
 def _chain_from(norm: Node, call: BatchNormArguments, accesses: Accesses) -> _Chain:
@@ -114,7 +114,7 @@ def _can_add(norm: Node, add: Node, addend: Node) -> bool:
 
 def _can_save_addends(chain: _Chain, call: BatchNormArguments, accesses: Accesses) -> bool:
     """A smooth activation's backward reads the bias and residual, which stock leaves writable."""
-    if not _needs_gradient(chain.members[-1]):
+    if not nodes.needs_gradient(chain.members[-1]):
         return True
     if accesses.writers_after(chain.place, call.bias, chain.residual):
         return False
@@ -124,35 +124,31 @@ def _can_save_addends(chain: _Chain, call: BatchNormArguments, accesses: Accesse
     return any(
         target(user) in (torch.conv2d, *nodes.OUR_BATCH_NORM)
         and argument(user, 0, "input") is chain.residual
-        and _needs_gradient(user)
+        and nodes.needs_gradient(user)
         for user in chain.residual.users
     )
 
 
-def _needs_gradient(node: Node) -> bool:
-    value = nodes.example(node)
-    return not isinstance(value, Tensor) or value.requires_grad
-
-
-def _replace_batch_norm(chain: _Chain, call: BatchNormArguments) -> bool:
+def _replace_batch_norm(chain: _Chain, call: BatchNormArguments, accesses: Accesses) -> bool:
     rest = *call[1:], *chain.activation, chain.residual
-    return _replace(chain, nodes.BATCH_NORM.default, call.input, *rest)
+    return _replace(chain, accesses, nodes.BATCH_NORM.default, call.input, *rest)
 
 
-def _replace_lrn(node: Node, call: LrnArguments) -> None:
-    _replace(_Chain([node], node), nodes.LRN.default, *call)
-
-
-def _replace(chain: _Chain, operator: Target, input: Argument, *rest: Argument) -> bool:
+def _replace(
+    chain: _Chain, accesses: Accesses, operator: Target, input: Argument, *rest: Argument
+) -> bool:
     """Our result is like its input, and a later view() may rely on stock's strides."""
     source, result = tensor(input), tensor(chain.members[-1])
     assert isinstance(input, Node) and source is not None and result is not None
     layout = nodes.layout_of(result)
     if layout is None and not nodes.always_equal(source.stride(), result.stride()):
         return False
+    needs_copy = layout != nodes.layout_of(source)
+    if needs_copy and accesses.may_change_before_backward(chain.members[0], input):
+        return False
     if source.dtype != result.dtype:  # Autocast widens some of the steps of stock's LRN.
         input = nodes.insert(chain.place, source.to(result.dtype), "to", input, result.dtype)
-    if layout is not None and layout != nodes.layout_of(source):
+    if layout is not None and needs_copy:
         input = nodes.insert_copy(chain.place, input, result, layout)
     replacement = nodes.insert(chain.place, result, operator, input, *rest)
     for node in reversed(chain.members):

@@ -59,12 +59,17 @@ def prefer_channels_last(graph: Graph) -> None:
     layouts = [layout for each in read if (layout := nodes.layout_of(each.in_eager_mode))]
     if len(layouts) < len(read):
         return
+    convolutions = [
+        node
+        for node in filter(_is_planar_convolution, switched)
+        if not accesses.may_change_before_backward(node, argument(node, 0, "input"))
+    ]
     for each, layout in zip(read, layouts, strict=True):
         each.restore_strides(layout, accesses)
     for node in switched:
         node.meta[_SWITCHED] = True
-        input = argument(node, 0, "input")
-        if _is_planar_convolution(node) and isinstance(input, Node):
+    for node in convolutions:
+        if isinstance(input := argument(node, 0, "input"), Node):
             like = nodes.example(input)
             arranged = nodes.insert(node, like, "to", input, memory_format=torch.channels_last)
             node.replace_input_with(input, arranged)

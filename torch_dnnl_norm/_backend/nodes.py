@@ -104,8 +104,9 @@ def distrust(node: Node) -> None:
     node.meta[_DISTRUSTED] = True
 
 
-def is_distrusted(node: Node) -> bool:
-    return _DISTRUSTED in node.meta
+def needs_gradient(node: Node) -> bool:
+    value = example(node)
+    return not isinstance(value, Tensor) or value.requires_grad
 
 
 def tensor(node: object) -> Tensor | None:
@@ -113,7 +114,7 @@ def tensor(node: object) -> Tensor | None:
     from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols  # Loads SymPy.
 
     value = example(node)
-    if not isinstance(node, Node) or not is_plain(value) or is_distrusted(node):
+    if not isinstance(node, Node) or not is_plain(value) or _DISTRUSTED in node.meta:
         return None
     return None if has_free_unbacked_symbols(value) else value
 
