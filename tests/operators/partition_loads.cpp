@@ -3,8 +3,8 @@
 // for BatchNorm's two passes and for LRN across channels.
 #include <cstdio>
 
-#include "cpu/lrn_tiling.h"
-#include "cpu/partition.h"
+#include "cpu/batch_norm/partition.h"
+#include "cpu/lrn/tiling.h"
 
 using namespace dnnl_norm;
 using namespace dnnl_norm::cpu;

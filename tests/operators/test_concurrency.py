@@ -89,7 +89,7 @@ def test_both_threads_work():
 def test_work_divides_over_64_threads(tmp_path, two_passes):
     program, sources = (
         tmp_path / "loads",
-        ["tests/operators/partition_loads.cpp", "csrc/cpu/lrn_tiling.cpp"],
+        ["tests/operators/partition_loads.cpp", "csrc/cpu/lrn/tiling.cpp"],
     )
     subprocess.run(["c++", "-std=c++17", "-Icsrc", *sources, "-o", program], cwd=ROOT, check=True)
     shapes = [

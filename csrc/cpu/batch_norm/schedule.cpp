@@ -1,4 +1,4 @@
-#include "cpu/schedule.h"
+#include "cpu/batch_norm/schedule.h"
 
 namespace dnnl_norm::cpu {
 namespace {
@@ -7,13 +7,13 @@ namespace {
 void run_channels(const Partition& p, const Phases& phases, Range own) {
   const int64_t inner = p.shape.inner;
   constexpr int64_t kLargestCachedGroup = 1 << 19;
-  const bool half_pace = p.group * p.shape.per_channel() <= kLargestCachedGroup;
+  const bool split_prefetch = p.group * p.shape.per_channel() <= kLargestCachedGroup;
   // Rows this far apart start at the same lane, so they can be streams of one loop.
   const int64_t step = kMaxLanes / std::gcd(p.period, kMaxLanes), block_rows = kStreams * step;
   for (int64_t first = own.begin; first < own.end; first += p.group) {
     const Range channels{first, std::min(own.end, first + p.group)};
     for_each_block(channels, [&](Range block) { phases.prepare(block); });
-    for (int64_t chunk = 0; chunk < p.chunks; ++chunk) phases.sum(channels, chunk, half_pace);
+    for (int64_t chunk = 0; chunk < p.chunks; ++chunk) phases.sum(channels, chunk, split_prefetch);
     for_each_block(channels, [&](Range block) { phases.finish(block); });
     // Backwards, to start on what the sums left in cache.
     for (int64_t end = p.rows; end > 0; end -= block_rows) {
@@ -21,9 +21,9 @@ void run_channels(const Partition& p, const Phases& phases, Range own) {
       for (int64_t row = std::min(end, begin + step); row-- > begin;) {
         const int64_t start = row * p.period;
         const Range run{start + channels.begin * inner, start + channels.end * inner};
-        const auto ahead = Lookahead::halfway(run.begin, run.end + run.size() / 2);
+        const auto ahead = Lookahead::split(run.begin, run.end + run.size() / 2);
         phases.map({run, ceil_div(end - row, step), step * p.period},
-                   half_pace ? std::optional(ahead) : std::nullopt);
+                   split_prefetch ? std::optional(ahead) : std::nullopt);
       }
     }
   }
@@ -35,7 +35,7 @@ void sum_tiles(Context& context, const Partition& p, const Phases& phases) {
     const Range tiles = p.task_tiles(task);
     for (int64_t tile = tiles.begin; tile < tiles.end; ++tile) {
       const auto [channels, chunk] = p.tile(tile);
-      phases.sum(channels, chunk, /*half_pace=*/false);
+      phases.sum(channels, chunk, /*split_prefetch=*/false);
     }
   });
 }

@@ -1,8 +1,8 @@
 // The normalization itself, which forward applies and backward rebuilds.
 #pragma once
 
-#include "cpu/channels.h"
-#include "cpu/simd.h"
+#include "cpu/batch_norm/channels.h"
+#include "cpu/simd/exponential.h"
 
 namespace dnnl_norm::cpu {
 

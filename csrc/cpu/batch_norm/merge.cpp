@@ -1,4 +1,4 @@
-#include "cpu/channels.h"
+#include "cpu/batch_norm/channels.h"
 #include "cpu/kernels.h"
 
 namespace dnnl_norm::cpu {

@@ -1,11 +1,17 @@
 // How an LRN problem is cut into tiles that fit in cache.
 //
+// Where the window has one axis with long rows, as across the channels of an NCHW image, a thread
+// sweeps along that axis with a ring of just one window's rows. Otherwise it takes whole tiles, and
+// sums the window one axis at a time. In place, tiles never cut a window's axis, so a tile can be
+// as large as one image plane of 16 channels.
+//
 // A tile's squares go into a buffer with zeros where the window leaves the tensor. A window sum is
 // then a few loads at fixed distances, with no test for borders. Short rows have no zeros between
 // them, so that they make long runs, and the window masks what lies across their seams.
 #pragma once
 
-#include "cpu/machine.h"
+#include "common/lrn.h"
+#include "cpu/range.h"
 
 namespace dnnl_norm::cpu {
 

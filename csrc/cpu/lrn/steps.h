@@ -2,8 +2,9 @@
 // first element, and `ahead` is the distance to what should be prefetched meanwhile.
 #pragma once
 
-#include "cpu/lrn_window.h"
-#include "cpu/machine.h"
+#include "common/backend.h"
+#include "cpu/lrn/window.h"
+#include "cpu/range.h"
 
 namespace dnnl_norm::cpu {
 

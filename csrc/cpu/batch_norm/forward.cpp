@@ -1,9 +1,10 @@
 // BatchNorm forward: the stats and apply phases.
-#include "cpu/affine.h"
+#include "cpu/batch_norm/affine.h"
+#include "cpu/batch_norm/map_loops.h"
+#include "cpu/batch_norm/schedule.h"
+#include "cpu/batch_norm/workspace.h"
 #include "cpu/kernels.h"
-#include "cpu/map_loops.h"
-#include "cpu/schedule.h"
-#include "cpu/workspace.h"
+#include "cpu/streaming.h"
 
 namespace dnnl_norm::cpu {
 namespace {
@@ -20,7 +21,8 @@ struct Deviations {
   DN_INLINE void prefetch(int64_t index) const { cpu::prefetch(x, index); }
 
   template <class Count>
-  DN_INLINE Pair<S> operator()(int64_t index, const typename S::Value* pivot, Count count) const {
+  DN_INLINE TwoValues<S> operator()(int64_t index, const typename S::Value* pivot,
+                                    Count count) const {
     const auto deviation = S::load(x + index, count) - *pivot;
     return {deviation, deviation};
   }
@@ -60,14 +62,15 @@ struct Apply {
     S::store(y + index, result, count, streaming);
   }
 
-  DN_INLINE void twin(int64_t index, const Value* k0, const Value* k1) const {
-    const auto z0 = argument(index, k0, Half<T, 0>{}), z1 = argument(index, k1, Half<T, 1>{});
+  DN_INLINE void pair(int64_t index, const Value* k0, const Value* k1) const {
+    const auto z0 = argument(index, k0, PairPart<T, 0>{}),
+               z1 = argument(index, k1, PairPart<T, 1>{});
     const auto first = activate<kAct, S>(z0, slope), second = activate<kAct, S>(z1, slope);
     if constexpr (is_gated(kAct)) {
-      const unsigned bits = twin_bits<T>(gate<kAct, S>(z0), gate<kAct, S>(z1));
+      const unsigned bits = S::template pair_to_bits<T>(gate<kAct, S>(z0), gate<kAct, S>(z1));
       if (workspace) write_bits<2 * S::kLanes>(workspace, index, bits, Full{});
     }
-    store_twin(y + index, first, second, streaming);
+    S::store_pair(y + index, first, second, streaming);
   }
 };
 
@@ -115,9 +118,9 @@ class Forward final : public Phases {
     table_.set(kCenter, channels, pivots);
   }
 
-  void sum(Range channels, int64_t chunk, bool half_pace) const override {
+  void sum(Range channels, int64_t chunk, bool split_prefetch) const override {
     if constexpr (sizeof(T) > 1) {
-      sum_tile(Deviations<T, A>{x_}, partition_, table_, sums_, channels, chunk, half_pace);
+      sum_tile(Deviations<T, A>{x_}, partition_, table_, sums_, channels, chunk, split_prefetch);
     }
   }
 

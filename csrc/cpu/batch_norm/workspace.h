@@ -1,13 +1,13 @@
 // The workspace: bit i belongs to element i in memory order.
 #pragma once
 
-#include "cpu/vector.h"
+#include "cpu/simd/vector.h"
 
 namespace dnnl_norm::cpu {
 
 // The bits from `index` on, at least 25 of them. The workspace's padding makes that safe.
 DN_INLINE unsigned read_bits(const uint8_t* workspace, int64_t index) {
-  return read<uint32_t>(workspace + (index >> 3), Full{}) >> (index & 7);
+  return read<uint32_t>(workspace + (index >> 3)) >> (index & 7);
 }
 
 // A whole, aligned vector's bits. Vectors shorter than a byte come in order, from one thread.
@@ -15,7 +15,7 @@ template <int kLanes>
 DN_INLINE void write_bits(uint8_t* workspace, int64_t index, unsigned bits, Full) {
   uint8_t* to = workspace + (index >> 3);
   if constexpr (kLanes == 16) {
-    write(to, static_cast<uint16_t>(bits), Full{});
+    write(to, static_cast<uint16_t>(bits));
   } else {
     *to = kLanes == 8 || index % 8 == 0 ? bits : *to | bits << index % 8;
   }

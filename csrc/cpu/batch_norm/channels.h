@@ -1,7 +1,7 @@
 // Per-channel values: reading and writing the caller's, and laying ours out for the vector loops.
 #pragma once
 
-#include "cpu/partition.h"
+#include "cpu/batch_norm/partition.h"
 
 namespace dnnl_norm::cpu {
 

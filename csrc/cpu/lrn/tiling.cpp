@@ -1,4 +1,6 @@
-#include "cpu/lrn_tiling.h"
+#include "cpu/lrn/tiling.h"
+
+#include "cpu/tasks.h"
 
 namespace dnnl_norm::cpu {
 namespace {

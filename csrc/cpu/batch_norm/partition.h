@@ -6,7 +6,9 @@
 
 #include <numeric>
 
-#include "cpu/machine.h"
+#include "common/batch_norm.h"
+#include "cpu/batch_norm/streams.h"
+#include "cpu/tasks.h"
 
 namespace dnnl_norm::cpu {
 

@@ -1,7 +1,8 @@
 // The order in which a thread takes LRN's steps over its tiles, and the buffers between them.
-#include "cpu/lrn_steps.h"
+#include "cpu/lrn/steps.h"
 
-#include "cpu/lrn_tiling.h"
+#include "cpu/lrn/tiling.h"
+#include "cpu/tasks.h"
 
 namespace dnnl_norm::cpu {
 namespace {
@@ -35,10 +36,10 @@ class TileWorker {
       : tiling_(tiling), steps_(steps), buffers_(tiling, scratch) {
     if (!tiling.joins_rows()) return;
     const auto& axis = tiling.axis(tiling.last_window_axis());
-    seams_ = {positions_, round_up(kBatch, axis.extent * axis.pitch), axis.extent};
-    for (int64_t slot = 0, position = 0; slot < seams_.period + kBatch; ++position) {
+    seams_ = {positions_, round_up(kBundle, axis.extent * axis.pitch), axis.extent};
+    for (int64_t slot = 0, position = 0; slot < seams_.period + kBundle; ++position) {
       if (position == axis.extent) position = 0;
-      for (int64_t j = 0; j < axis.pitch && slot < seams_.period + kBatch; ++j) {
+      for (int64_t j = 0; j < axis.pitch && slot < seams_.period + kBundle; ++j) {
         positions_[slot++] = static_cast<A>(position);
       }
     }
@@ -53,7 +54,7 @@ class TileWorker {
   }
 
  private:
-  static constexpr int64_t kBatch = kMaxBatch * Simd<A>::kLanes;
+  static constexpr int64_t kBundle = kMaxBundle * Simd<A>::kLanes;
 
   void forward(const Box& box, int64_t ahead) const {
     const Window<A> squares = sum_squares(box);
@@ -101,9 +102,10 @@ class TileWorker {
       Window<A> sum = window(a, {});
       A* const to = buffers_.spare + (a - 1) % 2 * tiling_.buffer_size();
       constexpr int kLanes = Simd<A>::kLanes;
-      for_each_batch<A>(span.begin / kLanes * kLanes, round_up(span.end, kLanes),
-                        [&](auto batch, int64_t slot, auto)
-                            DN_LAMBDA { sum.template at<decltype(batch)>(slot).store(to + slot); });
+      for_each_bundle<A>(span.begin / kLanes * kLanes, round_up(span.end, kLanes),
+                         [&](auto bundle, int64_t slot, auto) DN_LAMBDA {
+                           sum.template at<decltype(bundle)>(slot).store(to + slot);
+                         });
       values = to;
     }
     return window(last, seams_);
@@ -113,7 +115,7 @@ class TileWorker {
   const LrnSteps<A>& steps_;
   const Buffers<A> buffers_;
   Seams<A> seams_;
-  A positions_[LrnTiling::kLongestJoinedRow + 2 * kBatch];
+  A positions_[LrnTiling::kLongestJoinedRow + 2 * kBundle];
 };
 
 // Goes along the one window axis a row at a time. Each buffer is a ring of just a window's rows, so

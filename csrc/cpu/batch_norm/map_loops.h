@@ -4,12 +4,12 @@
 // workspace bits fill whole bytes. Only the two ends of a run are partial.
 //
 // `Map` has Element, S, kRows and prefetch(index) as the Terms of sum_loops.h do, and an
-// operator()(index, coefficients, count) that writes a vector's results. If S has twins,
-// twin(index, first half's coefficients, second half's) writes those of an aligned one.
+// operator()(index, coefficients, count) that writes a vector's results. If S has pairs,
+// pair(index, first part's coefficients, second part's) writes those of an aligned one.
 // Its `streaming` says whether the stores bypass the cache.
 #pragma once
 
-#include "cpu/sum_loops.h"
+#include "cpu/batch_norm/sum_loops.h"
 
 namespace dnnl_norm::cpu {
 
@@ -22,7 +22,7 @@ inline constexpr int64_t kTurnBytes = 512;
 template <class T>
 bool can_interleave(const Partition& partition, const Streams& streams, bool streaming) {
   constexpr int64_t kNear = 256, kBytes = sizeof(T);
-  if (streaming && prefers_one_store_stream()) return false;
+  if (streaming && Isa::prefers_one_store_stream()) return false;
   if (partition.planar && partition.shape.inner * kBytes >= 2 * kTurnBytes) return true;
   for (int64_t n = 1; n < streams.count; ++n) {
     if ((n * streams.gap * kBytes + kNear) % kPageBytes < 2 * kNear) return false;
@@ -51,8 +51,8 @@ DN_INLINE auto from_column(const Table<A>& table, int64_t column, Part part = {}
 // The coefficients of one of the two vectors that map_pair() visits from `column` on.
 template <class Map, int kIndex, class A>
 DN_INLINE auto of_pair(const Table<A>& table, int64_t column) {
-  if constexpr (kHasTwins<typename Map::S>) {
-    return from_column<Map>(table, column, Half<typename Map::Element, kIndex>{});
+  if constexpr (Map::S::kHasPairs) {
+    return from_column<Map>(table, column, PairPart<typename Map::Element, kIndex>{});
   } else {
     return from_column<Map>(table, column + kIndex * Map::S::kLanes);
   }
@@ -83,15 +83,15 @@ DN_INLINE void map_vector(const Map& map, int64_t i, int64_t later, const K& k) 
 }
 
 template <class Map, class K>
-DN_INLINE void map_pair(const Map& map, int64_t i, int64_t later, bool half_pace, const K& first,
-                        const K& second) {
+DN_INLINE void map_pair(const Map& map, int64_t i, int64_t later, bool split_prefetch,
+                        const K& first, const K& second) {
   constexpr int kLanes = Map::S::kLanes, kLine = 64 / sizeof(typename Map::Element);
-  if constexpr (kHasTwins<typename Map::S>) {
+  if constexpr (Map::S::kHasPairs) {
     map.prefetch(later);
-    map.twin(i & -2 * kLanes, first.row, second.row);
+    map.pair(i & -2 * kLanes, first.row, second.row);
   } else {
     map_vector(map, i, later, first);
-    if (kLanes == kLine && !half_pace) map.prefetch(later + kLanes);
+    if (kLanes == kLine && !split_prefetch) map.prefetch(later + kLanes);
     map((i & -kLanes) + kLanes, second.row, Full{});
   }
 }
@@ -117,14 +117,14 @@ DN_NOINLINE void map_planes(const Map map, const Partition& partition, const Tab
       } while ((shift += gap) < span);
       i += S::kLanes;
     };
-    if (kHasTwins<S> && i % kPair && i + S::kLanes <= end) one_vector(k);
+    if (S::kHasPairs && i % kPair && i + S::kLanes <= end) one_vector(k);
     const int64_t pairs_end = i + ((end - i) & -kPair);
     for (int64_t turn_end; i < pairs_end; i = turn_end) {
       turn_end = std::min(pairs_end, i + kTurn);
       int64_t shift = 0;
       do {
         for (int64_t j = i; j < turn_end; j += kPair) {
-          map_pair(map, j + shift, ahead(j) + shift, ahead.half_pace, k, k);
+          map_pair(map, j + shift, ahead(j) + shift, ahead.split_prefetch, k, k);
         }
       } while ((shift += gap) < span);
     }
@@ -144,7 +144,7 @@ DN_NOINLINE void map_columns(const Map map, int64_t period, const Table<A> table
   for (; i + 2 * kLanes <= run.end; i += 2 * kLanes) {
     const auto first = of_pair<Map, 0>(table, column), second = of_pair<Map, 1>(table, column);
     for (int64_t j = i; j < i + count * gap; j += gap) {
-      map_pair(map, j, j + ahead, /*half_pace=*/false, first, second);
+      map_pair(map, j, j + ahead, /*split_prefetch=*/false, first, second);
     }
     for (column += 2 * kLanes; column >= period;) column -= period;
   }

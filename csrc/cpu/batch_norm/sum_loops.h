@@ -1,29 +1,29 @@
 // The loops that reduce a tile to two sums per channel: sum(u) and sum(u * v).
 //
 // `Terms` has Element, the tensors' type; S, its Simd; kRows, how many table rows it reads;
-// prefetch(index); and operator()(index, coefficients, count), which returns the Pair (u, v) for a
-// vector.
+// prefetch(index); and operator()(index, coefficients, count), which returns the TwoValues (u, v)
+// for a vector.
 #pragma once
 
-#include "cpu/channels.h"
-#include "cpu/twin.h"
+#include "cpu/batch_norm/channels.h"
+#include "cpu/simd/simd.h"
 
 namespace dnnl_norm::cpu {
 
 template <class S>
-struct Pair {
+struct TwoValues {
   typename S::Value first{}, second{};
 
-  DN_INLINE void add(const Pair& terms) {
+  DN_INLINE void add(const TwoValues& terms) {
     first += terms.first;
     second = S::fma(terms.first, terms.second, second);
   }
 
-  DN_INLINE Pair operator+(const Pair& other) const {
+  DN_INLINE TwoValues operator+(const TwoValues& other) const {
     return {first + other.first, second + other.second};
   }
 
-  DN_INLINE Pair only(typename S::Mask lanes) const {
+  DN_INLINE TwoValues only(typename S::Mask lanes) const {
     return {S::select(lanes, first, S::broadcast(0)), S::select(lanes, second, S::broadcast(0))};
   }
 };
@@ -39,17 +39,17 @@ struct Coefficients {
   }
 };
 
-// With `half_pace`, it prefetches the first half of each row of the next group of channels.
+// With `split_prefetch`, it prefetches the first half of each row of the next group of channels.
 template <class Terms, class A>
 DN_NOINLINE void sum_planes(const Terms terms, const Partition& partition, const Table<A> table,
                             const PartialSums& sums, Range channels, int64_t chunk,
-                            bool half_pace) {
+                            bool split_prefetch) {
   using S = typename Terms::S;
   using T = typename Terms::Element;
-  constexpr int kStep = S::kLanes << kHasTwins<S>, kLine = 64 / sizeof(T);
+  constexpr int kStep = S::kLanes << S::kHasPairs, kLine = 64 / sizeof(T);
   const Range rows = partition.chunk_row_range(chunk), piece = partition.chunk_piece(chunk);
   const int64_t inner = partition.shape.inner, period = partition.period;
-  const int64_t whole = piece.size() & -kStep, prefetch_mask = (kLine << half_pace) - 1;
+  const int64_t whole = piece.size() & -kStep, prefetch_mask = (kLine << split_prefetch) - 1;
   const unsigned tail_bits = ~0u << (kStep - piece.size() % kStep);
   struct {
     typename S::Value first, second;
@@ -60,21 +60,22 @@ DN_NOINLINE void sum_planes(const Terms terms, const Partition& partition, const
     count = rows.end - row >= kStreams ? kStreams : 1;
     const int64_t length = count > 1 ? whole : whole / kStreams & -kStep;
     const int64_t gap = count > 1 ? period : length, start = row * period;
-    const int64_t gap_ahead = count > 1 ? gap : gap >> half_pace;
+    const int64_t gap_ahead = count > 1 ? gap : gap >> split_prefetch;
     Lookahead ahead = Lookahead::near<T>(count);
     if (count == 1) ahead.offset = std::max(ahead.offset, whole);
-    if (half_pace) {
-      ahead = Lookahead::halfway(start + channels.begin * inner, start + channels.end * inner);
+    if (split_prefetch) {
+      ahead = Lookahead::split(start + channels.begin * inner, start + channels.end * inner);
     }
 
     for (int64_t channel = channels.begin; channel < channels.end; ++channel) {
       const Coefficients<S, Terms::kRows> k(
           [&](int index) DN_LAMBDA { return S::broadcast(table.row(index)[channel]); });
       const int64_t first = start + channel * inner + piece.begin;
-      const auto add = [&](Pair<S>& sum, int64_t index) DN_LAMBDA {
-        for_each_part<S, T>([&](auto part) DN_LAMBDA { sum.add(terms(index, k.row, part)); });
+      const auto add = [&](TwoValues<S>& sum, int64_t index) DN_LAMBDA {
+        S::template for_each_part<T>([&](auto part)
+                                         DN_LAMBDA { sum.add(terms(index, k.row, part)); });
       };
-      Pair<S> streams[kStreams];
+      TwoValues<S> streams[kStreams];
       for (int64_t j = 0; j < length; j += kStep) {
         if (!(j & prefetch_mask)) {
 #pragma GCC unroll 4
@@ -83,7 +84,7 @@ DN_NOINLINE void sum_planes(const Terms terms, const Partition& partition, const
 #pragma GCC unroll 4
         for (int n = 0; n < kStreams; ++n) add(streams[n], first + j + n * gap);
       }
-      Pair<S> sum = (streams[0] + streams[1]) + (streams[2] + streams[3]);
+      TwoValues<S> sum = (streams[0] + streams[1]) + (streams[2] + streams[3]);
       for (int64_t j = kStreams * length; j < whole; j += kStep) {
         terms.prefetch(ahead(first + j));
         add(sum, first + j);
@@ -92,12 +93,12 @@ DN_NOINLINE void sum_planes(const Terms terms, const Partition& partition, const
       for (int64_t n = 0; whole < piece.size() && n < count; ++n) {
         terms.prefetch(ahead(first + whole) + n * period);
         const int64_t last = first + n * period + piece.size() - kStep;
-        for_each_part<S, T>([&](auto part) DN_LAMBDA {
-          sum.add(terms(last, k.row, part).only(lanes_of<S>(tail_bits, part)));
+        S::template for_each_part<T>([&](auto part) DN_LAMBDA {
+          sum.add(terms(last, k.row, part).only(S::from_bits(tail_bits, part)));
         });
       }
       auto& total = totals[channel - channels.begin];
-      if (row > rows.begin) sum = sum + Pair<S>{total.first, total.second};
+      if (row > rows.begin) sum = sum + TwoValues<S>{total.first, total.second};
       total = {sum.first, sum.second};
     }
   }
@@ -122,17 +123,17 @@ class ColumnSums {
   }
 
   template <class Count>
-  DN_INLINE void keep(int64_t place, const Pair<Simd<A>>& pair, Count count) {
-    Simd<A>::store(recent[0] + place, pair.first, count);
-    Simd<A>::store(recent[1] + place, pair.second, count);
+  DN_INLINE void keep(int64_t place, const TwoValues<Simd<A>>& both, Count count) {
+    Simd<A>::store(recent[0] + place, both.first, count);
+    Simd<A>::store(recent[1] + place, both.second, count);
   }
 
-  // Puts the sums of whole woven twins back in the order of their columns.
-  void unweave(int64_t columns) {
+  // Puts the sums of whole pairs from unpack order back in the order of their columns.
+  void reorder_pairs(int64_t columns) {
     for (int sum = 0; sum < 2; ++sum) {
-      for (int64_t j = 0; j + kTwinLanes <= columns; j += kTwinLanes) {
-        unweave_twin(recent[sum] + j);
-        unweave_twin(total[sum] + j);
+      for (int64_t j = 0; j + kPairLanes <= columns; j += kPairLanes) {
+        undo_unpack_order(recent[sum] + j);
+        undo_unpack_order(total[sum] + j);
       }
     }
   }
@@ -168,17 +169,17 @@ DN_NOINLINE void sum_rows(const Terms terms, const Table<A> table, ColumnSums<A>
                           const RowWalk walk, const Range columns) {
   using S = typename Terms::S;
   using T = typename Terms::Element;
-  // Only the streams go by twins. They come first, and ColumnSums::unweave() follows them.
-  constexpr bool kTwins = kCount > 1 && kHasTwins<S>;
-  constexpr int kLine = 64 / sizeof(T), kStep = S::kLanes << kTwins;
+  // Only the streams go by pairs. They come first, and ColumnSums::reorder_pairs() follows them.
+  constexpr bool kPairs = kCount > 1 && S::kHasPairs;
+  constexpr int kLine = 64 / sizeof(T), kStep = S::kLanes << kPairs;
   // The new sums for a part of the columns from `j` on. The old ones are kept at `place`.
   const auto added = [&](int64_t start, int64_t j, int64_t place, auto part) DN_LAMBDA {
     const Coefficients<S, Terms::kRows> k(
         [&](int row) DN_LAMBDA { return S::load(table.row(row) + columns.begin + j, part); });
-    Pair<S> pair{S::load(sums.recent[0] + place), S::load(sums.recent[1] + place)};
+    TwoValues<S> both{S::load(sums.recent[0] + place), S::load(sums.recent[1] + place)};
 #pragma GCC unroll 4
-    for (int n = 0; n < kCount; ++n) pair.add(terms(start + n * walk.gap + j, k.row, part));
-    return pair;
+    for (int n = 0; n < kCount; ++n) both.add(terms(start + n * walk.gap + j, k.row, part));
+    return both;
   };
   const auto add_vector = [&](int64_t start, int64_t j, auto count)
                               DN_LAMBDA { sums.keep(j, added(start, j, j, count), count); };
@@ -191,16 +192,16 @@ DN_NOINLINE void sum_rows(const Terms terms, const Table<A> table, ColumnSums<A>
 #pragma GCC unroll 4
         for (int n = 0; n < kCount; ++n) terms.prefetch(later + n * walk.gap + j);
       }
-      if constexpr (kTwins) {  // Both are found before either is stored, so that they share loads.
-        const Pair<S> first = added(start, j, j, Half<T, 0>{});
-        const Pair<S> second = added(start, j, j + S::kLanes, Half<T, 1>{});
+      if constexpr (kPairs) {  // Both are found before either is stored, so that they share loads.
+        const TwoValues<S> first = added(start, j, j, PairPart<T, 0>{});
+        const TwoValues<S> second = added(start, j, j + S::kLanes, PairPart<T, 1>{});
         sums.keep(j, first, Full{});
         sums.keep(j + S::kLanes, second, Full{});
       } else {
         add_vector(start, j, Full{});
       }
     }
-    if (kTwins && steps_end < whole) add_vector(start, steps_end, Full{});
+    if (kPairs && steps_end < whole) add_vector(start, steps_end, Full{});
     if (whole < columns.size()) add_vector(start, whole, static_cast<int>(columns.size() - whole));
   }
 }
@@ -235,8 +236,8 @@ void sum_columns(const Terms& terms, const Partition& partition, const Table<A>&
     const Range starts{start, std::min(end, start + kRowsPerFlush * period)};
     sum_rows<kStreams>(terms, table, tile, {starts, period, gap, ahead, end}, columns);
   }
-  if constexpr (kHasTwins<typename Terms::S> && kIsWoven<typename Terms::Element>) {
-    tile.unweave(columns.size());
+  if constexpr (Terms::S::kHasPairs && kInUnpackOrder<typename Terms::Element>) {
+    tile.reorder_pairs(columns.size());
   }
   const Range odd_rows{begin + kStreams * gap, rows.end * period};
   sum_rows<1>(terms, table, tile, {odd_rows, period}, columns);
@@ -251,9 +252,9 @@ void sum_columns(const Terms& terms, const Partition& partition, const Table<A>&
 
 template <class Terms, class A>
 void sum_tile(const Terms& terms, const Partition& partition, const Table<A>& table,
-              const PartialSums& sums, Range channels, int64_t chunk, bool half_pace) {
+              const PartialSums& sums, Range channels, int64_t chunk, bool split_prefetch) {
   if (partition.planar) {
-    sum_planes(terms, partition, table, sums, channels, chunk, half_pace);
+    sum_planes(terms, partition, table, sums, channels, chunk, split_prefetch);
   } else {
     sum_columns(terms, partition, table, sums, channels, chunk);
   }

@@ -4,7 +4,8 @@
 #include <algorithm>
 #include <cmath>
 
-#include "cpu/batch.h"
+#include "cpu/simd/bundle.h"
+#include "cpu/simd/exponential.h"
 
 namespace dnnl_norm::cpu {
 
@@ -31,7 +32,7 @@ class InversePower {
   }
 
   template <int N>
-  DN_INLINE Result<Batch<A, N>> operator()(const Batch<A, N>& d) const {
+  DN_INLINE Result<Bundle<A, N>> operator()(const Bundle<A, N>& d) const {
     auto furthest = above_lowest(d.part[0]);
 #pragma GCC unroll 4
     for (int n = 1; n < N; ++n) {
@@ -53,7 +54,7 @@ class InversePower {
 
   // An ordinary lane gets the same bits as it would among ordinary neighbours.
   __attribute__((noinline, cold)) Result<Value> carefully(Value d) const {
-    const auto rough = approximate(Batch<A, 1>{{d}});
+    const auto rough = approximate(Bundle<A, 1>{{d}});
     Result<Value> result{rough.power.part[0], rough.reciprocal.part[0]};
     for (int lane = 0; lane < S::kLanes; ++lane) {
       if (above_lowest(d)[lane] < span_) continue;
@@ -104,12 +105,13 @@ class InversePower {
     Value series{};
 #pragma GCC unroll 16
     for (int odd = S::kIsFloat ? 9 : 21; odd > 0; odd -= 2) {
-      series = S::fma(series, s2, S::broadcast(A(2 / S::kLn2 / odd)));
+      series = S::fma(series, s2, S::broadcast(A(2 / kLn2 / odd)));
     }
     const Value high = e * -beta_high_;
     const Value low = S::fma(s * series, S::broadcast(static_cast<A>(-beta_)), e * -beta_low_);
     const Value rounded = high + low + S::kRounder;
-    return S::scaled_exp((high - (rounded - S::kRounder) + low) * A(S::kLn2), rounded);
+    const Value rest = (high - (rounded - S::kRounder) + low) * A(kLn2);
+    return exp_series<S, 0>(rest) * S::power_of_two(rounded);
   }
 
   double beta_;

@@ -2,38 +2,38 @@
 // idle, and interleaving independent chains fills the gaps.
 #pragma once
 
-#include "cpu/simd.h"
+#include "cpu/simd/simd.h"
 
 namespace dnnl_norm::cpu {
 
-inline constexpr int kMaxBatch = 4;
+inline constexpr int kMaxBundle = 4;
 
 template <class A, int N>
-struct Batch {
+struct Bundle {
   using S = Simd<A>;
   using Value = typename S::Value;
 
   Value part[N];
 
   template <class Make>
-  static DN_INLINE Batch make(Make make_part) {
-    Batch batch;
+  static DN_INLINE Bundle make(Make make_part) {
+    Bundle bundle;
 #pragma GCC unroll 4
-    for (int n = 0; n < N; ++n) batch.part[n] = make_part(n);
-    return batch;
+    for (int n = 0; n < N; ++n) bundle.part[n] = make_part(n);
+    return bundle;
   }
 
   template <class Function>
-  DN_INLINE Batch map(Function function) const {
+  DN_INLINE Bundle map(Function function) const {
     return make([&](int n) DN_LAMBDA { return function(part[n]); });
   }
 
-  static DN_INLINE Batch broadcast(A x) {
+  static DN_INLINE Bundle broadcast(A x) {
     return make([&](int) DN_LAMBDA { return S::broadcast(x); });
   }
 
   template <class T, class Count = Full>
-  static DN_INLINE Batch load(const T* from, Count count = {}) {
+  static DN_INLINE Bundle load(const T* from, Count count = {}) {
     return make([&](int n) DN_LAMBDA { return S::load(from + n * S::kLanes, count); });
   }
 
@@ -50,31 +50,31 @@ struct Batch {
       cpu::prefetch(array, index + line);
   }
 
-  friend DN_INLINE Batch operator+(const Batch& a, const Batch& b) {
+  friend DN_INLINE Bundle operator+(const Bundle& a, const Bundle& b) {
     return make([&](int n) DN_LAMBDA { return a.part[n] + b.part[n]; });
   }
 
-  friend DN_INLINE Batch operator*(const Batch& a, const Batch& b) {
+  friend DN_INLINE Bundle operator*(const Bundle& a, const Bundle& b) {
     return make([&](int n) DN_LAMBDA { return a.part[n] * b.part[n]; });
   }
 
-  friend DN_INLINE Batch fma(const Batch& a, const Batch& b, const Batch& c) {
+  friend DN_INLINE Bundle fma(const Bundle& a, const Bundle& b, const Bundle& c) {
     return make([&](int n) DN_LAMBDA { return S::fma(a.part[n], b.part[n], c.part[n]); });
   }
 };
 
-// Calls visit(a Batch that gives the type, index, count) until [begin, end) is covered.
+// Calls visit(a Bundle that gives the type, index, count) until [begin, end) is covered.
 template <class A, class Visit>
-DN_INLINE void for_each_batch(int64_t begin, int64_t end, Visit visit) {
+DN_INLINE void for_each_bundle(int64_t begin, int64_t end, Visit visit) {
   constexpr int kLanes = Simd<A>::kLanes;
-  for (; begin + kMaxBatch * kLanes <= end; begin += kMaxBatch * kLanes)
-    visit(Batch<A, kMaxBatch>{}, begin, Full{});
+  for (; begin + kMaxBundle * kLanes <= end; begin += kMaxBundle * kLanes)
+    visit(Bundle<A, kMaxBundle>{}, begin, Full{});
   if (kLanes == 16 && begin + 2 * kLanes <= end) {  // Common channel counts leave this much.
-    visit(Batch<A, 2>{}, begin, Full{});
+    visit(Bundle<A, 2>{}, begin, Full{});
     begin += 2 * kLanes;
   }
-  for (; begin + kLanes <= end; begin += kLanes) visit(Batch<A, 1>{}, begin, Full{});
-  if (begin < end) visit(Batch<A, 1>{}, begin, static_cast<int>(end - begin));
+  for (; begin + kLanes <= end; begin += kLanes) visit(Bundle<A, 1>{}, begin, Full{});
+  if (begin < end) visit(Bundle<A, 1>{}, begin, static_cast<int>(end - begin));
 }
 
 }  // namespace dnnl_norm::cpu

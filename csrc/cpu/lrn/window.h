@@ -2,14 +2,14 @@
 // would lose the small values next to a large one.
 #pragma once
 
-#include "cpu/batch.h"
+#include "cpu/simd/bundle.h"
 
 namespace dnnl_norm::cpu {
 
 // Where short rows follow each other with no gap of zeros, this tells which taps leave their row.
 template <class A>
 struct Seams {
-  const A* positions = nullptr;  // Of each element along the axis, for `period` and a Batch more.
+  const A* positions = nullptr;  // Of each element along the axis, for `period` and a Bundle more.
   int64_t period = 0;            // A whole number of rows.
   int64_t extent = 0, before = 0;
 };

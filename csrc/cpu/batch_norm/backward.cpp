@@ -1,9 +1,10 @@
 // BatchNorm backward: the gradient sums and gradient input phases.
-#include "cpu/affine.h"
+#include "cpu/batch_norm/affine.h"
+#include "cpu/batch_norm/map_loops.h"
+#include "cpu/batch_norm/schedule.h"
+#include "cpu/batch_norm/workspace.h"
 #include "cpu/kernels.h"
-#include "cpu/map_loops.h"
-#include "cpu/schedule.h"
-#include "cpu/workspace.h"
+#include "cpu/streaming.h"
 
 namespace dnnl_norm::cpu {
 namespace {
@@ -29,13 +30,13 @@ struct GradientTerms {
   }
 
   template <class Count>
-  DN_INLINE Pair<S> operator()(int64_t index, const typename S::Value* k, Count count) const {
+  DN_INLINE TwoValues<S> operator()(int64_t index, const typename S::Value* k, Count count) const {
     auto g = S::load(dy + index, count);
     const auto centered = kPlain || x ? S::load(x + index, count) - k[kCenter] : S::broadcast(0);
     if constexpr (kAct == Activation::kRelu) {
-      g = load_where<S>(read_bits(workspace, index), dy + index, count);
+      g = S::load_where(read_bits(workspace, index), dy + index, count);
     } else if constexpr (is_gated(kAct)) {
-      g = gated_gradient<kAct, S>(g, lanes_of<S>(read_bits(workspace, index), count), slope);
+      g = gated_gradient<kAct, S>(g, S::from_bits(read_bits(workspace, index), count), slope);
     } else if constexpr (is_smooth(kAct)) {
       const auto z = !kPlain && residual
                          ? preactivation<S, true>(centered, k, residual, index, count)
@@ -59,7 +60,7 @@ struct GradientInput {
 
   DN_INLINE void prefetch(int64_t index) const { terms.prefetch(index); }
 
-  DN_INLINE Value gradient(const Pair<S>& from, const Value* k) const {
+  DN_INLINE Value gradient(const TwoValues<S>& from, const Value* k) const {
     const auto [g, centered] = from;
     if (!kPlain && frozen) return g * k[kScale];
     return S::fma(centered, k[kTilt], S::fma(g, k[kScale], k[kOffset]));
@@ -67,15 +68,16 @@ struct GradientInput {
 
   template <class Count>
   DN_INLINE void operator()(int64_t index, const Value* k, Count count) const {
-    const Pair<S> from = terms(index, k, count);
+    const TwoValues<S> from = terms(index, k, count);
     if (!kPlain && dresidual) S::store(dresidual + index, from.first, count, streaming);
     if (kPlain || dx) S::store(dx + index, gradient(from, k), count, streaming);
   }
 
-  DN_INLINE void twin(int64_t index, const Value* k0, const Value* k1) const {
-    const Pair<S> a = terms(index, k0, Half<T, 0>{}), b = terms(index, k1, Half<T, 1>{});
-    if (!kPlain && dresidual) store_twin(dresidual + index, a.first, b.first, streaming);
-    if (kPlain || dx) store_twin(dx + index, gradient(a, k0), gradient(b, k1), streaming);
+  DN_INLINE void pair(int64_t index, const Value* k0, const Value* k1) const {
+    const TwoValues<S> a = terms(index, k0, PairPart<T, 0>{}),
+                       b = terms(index, k1, PairPart<T, 1>{});
+    if (!kPlain && dresidual) S::store_pair(dresidual + index, a.first, b.first, streaming);
+    if (kPlain || dx) S::store_pair(dx + index, gradient(a, k0), gradient(b, k1), streaming);
   }
 };
 
@@ -113,9 +115,9 @@ class Backward final : public Phases {
     table_.set(kCenter, channels, center);
   }
 
-  void sum(Range channels, int64_t chunk, bool half_pace) const override {
+  void sum(Range channels, int64_t chunk, bool split_prefetch) const override {
     visit_terms(args_.input, args_.input && !args_.residual, [&](const auto& terms) {
-      sum_tile(terms, partition_, table_, sums_, channels, chunk, half_pace);
+      sum_tile(terms, partition_, table_, sums_, channels, chunk, split_prefetch);
     });
   }
 

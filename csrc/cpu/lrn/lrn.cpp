@@ -1,7 +1,11 @@
 // LRN forward and backward: the steps, for each element type and kind of exponent.
+//
+// Forward squares the input into a buffer, and sums the window from there. Backward finds the
+// denominator again in the same way, and sums a second window.
 #include "cpu/kernels.h"
-#include "cpu/lrn_power.h"
-#include "cpu/lrn_steps.h"
+#include "cpu/lrn/power.h"
+#include "cpu/lrn/steps.h"
+#include "cpu/streaming.h"
 
 namespace dnnl_norm::cpu {
 namespace {
@@ -23,18 +27,18 @@ class Steps final : public LrnSteps<Compute<T>> {
 
   void square(Range run, A* squares) const override {
     const T* const x = x_ + run.begin;
-    for_each_batch<A>(0, run.size(), [&](auto batch, int64_t j, auto count) DN_LAMBDA {
-      batch = batch.load(x + j, count);
-      (batch * batch).store(squares + j, count);
+    for_each_bundle<A>(0, run.size(), [&](auto bundle, int64_t j, auto count) DN_LAMBDA {
+      bundle = bundle.load(x + j, count);
+      (bundle * bundle).store(squares + j, count);
     });
   }
 
   void write_output(Range run, const Window<A>& squares, int64_t ahead) const override {
     const T* const x = x_ + run.begin;
     auto denominator = denominators(squares);
-    write(run, ahead, [&](auto batch, int64_t j, auto count) DN_LAMBDA {
-      batch.prefetch(x, j + ahead);
-      return denominator(batch, j).power * batch.load(x + j, count);
+    write(run, ahead, [&](auto bundle, int64_t j, auto count) DN_LAMBDA {
+      bundle.prefetch(x, j + ahead);
+      return denominator(bundle, j).power * bundle.load(x + j, count);
     });
   }
 
@@ -42,12 +46,12 @@ class Steps final : public LrnSteps<Compute<T>> {
                    int64_t ahead) const override {
     const T *const x = x_ + run.begin, *const dy = dy_ + run.begin;
     auto denominator = denominators(squares);
-    for_each_batch<A>(0, run.size(), [&](auto batch, int64_t j, auto count) DN_LAMBDA {
-      batch.prefetch(x, j + ahead);
-      const auto d = denominator(batch, j);
-      batch = batch.load(dy + j, count) * d.power;
-      batch.store(scaled + j);
-      (batch * (batch.load(x + j, count) * d.reciprocal)).store(shares + j, count);
+    for_each_bundle<A>(0, run.size(), [&](auto bundle, int64_t j, auto count) DN_LAMBDA {
+      bundle.prefetch(x, j + ahead);
+      const auto d = denominator(bundle, j);
+      bundle = bundle.load(dy + j, count) * d.power;
+      bundle.store(scaled + j);
+      (bundle * (bundle.load(x + j, count) * d.reciprocal)).store(shares + j, count);
     });
   }
 
@@ -56,8 +60,8 @@ class Steps final : public LrnSteps<Compute<T>> {
     const T *const x = x_ + run.begin, *const dy = dy_ + run.begin;
     const auto factor = static_cast<A>(-2 * args_.alpha * args_.beta);
     Window<A> sum = shares;
-    write(run, ahead, [&](auto batch, int64_t j, auto count) DN_LAMBDA {
-      using B = decltype(batch);
+    write(run, ahead, [&](auto bundle, int64_t j, auto count) DN_LAMBDA {
+      using B = decltype(bundle);
       B::prefetch(dy, j + ahead);
       return fma(B::load(x + j, count) * B::broadcast(factor), sum.template at<B>(j),
                  B::load(scaled + j));
@@ -65,16 +69,16 @@ class Steps final : public LrnSteps<Compute<T>> {
   }
 
  private:
-  // Returns a function from a Batch and a slot to d^-beta and 1 / d.
+  // Returns a function from a Bundle and a slot to d^-beta and 1 / d.
   DN_INLINE auto denominators(Window<A> sum) const {
     const auto alpha = static_cast<A>(args_.alpha), k = static_cast<A>(args_.k);
-    return [=, power = power_](auto batch, int64_t slot) mutable DN_LAMBDA {
-      using B = decltype(batch);
+    return [=, power = power_](auto bundle, int64_t slot) mutable DN_LAMBDA {
+      using B = decltype(bundle);
       return power(fma(sum.template at<B>(slot), B::broadcast(alpha), B::broadcast(k)));
     };
   }
 
-  // Stores value(batch, offset in the run, count) throughout the run.
+  // Stores value(bundle, offset in the run, count) throughout the run.
   template <class Value>
   DN_INLINE void write(Range run, int64_t ahead, const Value value) const {
     constexpr int64_t kLine = 64 / sizeof(T);
@@ -90,8 +94,8 @@ class Steps final : public LrnSteps<Compute<T>> {
     }
     for (int64_t from = 0, to; from < length; from = to) {
       to = from < lines_begin ? lines_begin : from < lines_end ? lines_end : length;
-      for_each_batch<A>(from, to, [&](auto batch, int64_t j, auto count) DN_LAMBDA {
-        value(batch, j, count).store(result + j, count, to == lines_end);
+      for_each_bundle<A>(from, to, [&](auto bundle, int64_t j, auto count) DN_LAMBDA {
+        value(bundle, j, count).store(result + j, count, to == lines_end);
       });
     }
   }

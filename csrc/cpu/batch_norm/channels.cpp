@@ -1,6 +1,6 @@
-#include "cpu/channels.h"
+#include "cpu/batch_norm/channels.h"
 
-#include "cpu/simd.h"
+#include "cpu/simd/simd.h"
 
 namespace dnnl_norm::cpu {
 
