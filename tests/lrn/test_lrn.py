@@ -66,6 +66,29 @@ def test_many_tiles(backend, shape, size, convention, within, layout):
 
 
 @each_layout
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("convention", ["torch", "onnx"])
+def test_window_on_many_short_axes(backend, convention, dtype, layout):
+    shape = (2, 3, 2, 3, 2, 2, 1, 2, 2)
+    check_lrn(backend, shape, dtype, layout, 2, 0.7, 0.75, 2.0, True, convention)
+
+
+@pytest.mark.large
+def test_scratch_at_a_high_rank_goes_with_the_input(backend):
+    x = torch.randn(1, 1, *[2] * 16, device=backend, requires_grad=True)
+    with torch.profiler.profile(profile_memory=True) as profile:
+        y = lrn(x, 3, 3.0**16 / x.numel(), within=True)
+        (gradient,) = torch.autograd.grad(y, x, x)
+    events = profile.profiler.kineto_results.events()
+    assert x.nbytes <= sum(max(event.nbytes(), 0) for event in events) < 10 * x.nbytes
+    # Every window holds the whole tensor.
+    stock_x = exact(x, True)
+    expected = stock_x * (1 + stock_x.square().mean()) ** -0.75
+    assert_near(y, expected)
+    assert_near(gradient, *torch.autograd.grad(expected, stock_x, stock_x))
+
+
+@each_layout
 @each_algorithm
 @pytest.mark.parametrize("shape", [(2, 9, 11, 13), (2, 9, 23, 25)], ids=str)
 def test_nan_reaches_only_its_windows(backend, shape, within, layout):

@@ -196,6 +196,7 @@ void run_tiles(const LrnTiling& tiling, Range tiles, const Worker& worker) {
 
 template <class A>
 void run_steps(Context& context, const Lrn& args, const LrnSteps<A>& steps) {
+  if (!LrnTiling::suits(args)) return run_steps_by_axes(context, args, steps);
   const LrnTiling tiling(args, context.threads);
   const int64_t size = Buffers<A>::size(tiling);
   A* const scratch = context.allocate<A>(size * tiling.tasks());

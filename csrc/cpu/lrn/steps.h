@@ -27,4 +27,8 @@ class LrnSteps {
 template <class A>
 void run_steps(Context& context, const Lrn& args, const LrnSteps<A>& steps);
 
+// The same without tiles, for what LrnTiling does not suit.
+template <class A>
+void run_steps_by_axes(Context& context, const Lrn& args, const LrnSteps<A>& steps);
+
 }  // namespace dnnl_norm::cpu

@@ -10,9 +10,17 @@ constexpr int64_t kLine = 16;  // Floats in a cache line.
 constexpr int64_t kFirstLevel = 2048, kSecondLevel = 32768;
 constexpr int64_t kRun = 4096;  // Contiguous elements that keep streaming stores efficient.
 constexpr int64_t kShortestSweptRow = 512;
-constexpr int64_t kLargestVolume = int64_t{1} << 44;
 
 }  // namespace
+
+bool LrnTiling::suits(const Lrn& args) {
+  double growth = 1;
+  for (int a = 0; a < args.axes; ++a) {
+    const int64_t reach = std::min(std::max(args.before, args.after), args.extents[a] - 1);
+    growth *= 1 + static_cast<double>(reach) / args.extents[a];
+  }
+  return growth < 8;  // Which holds for any window on three axes.
+}
 
 LrnTiling::LrnTiling(const Lrn& args, int threads)
     : rank_(args.axes + 2),
@@ -60,7 +68,6 @@ void LrnTiling::choose_sweep(bool in_place) {
 }
 
 void LrnTiling::lay_out_tile() {
-  if (volume() >= kLargestVolume) throw std::length_error("LRN's window has too many axes");
   const Axis &last = axes_[last_window_axis()], &inner = axes_[rank_ - 1];
   const int64_t row = last.extent * inner.extent;
   // Masks cost less than a row's overhead until rows are long, or fill whole lines.
@@ -87,9 +94,9 @@ int64_t LrnTiling::padded(const Axis& axis) const {
 }
 
 int64_t LrnTiling::volume() const {
-  double product = 1;
-  for (int a = 0; a < rank_; ++a) product *= static_cast<double>(padded(axes_[a]));
-  return static_cast<int64_t>(std::min<double>(product, kLargestVolume));
+  int64_t product = 1;
+  for (int a = 0; a < rank_; ++a) product *= padded(axes_[a]);
+  return product;
 }
 
 void LrnTiling::choose_tile(int64_t numel, bool in_place) {

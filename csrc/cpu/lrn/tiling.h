@@ -35,6 +35,9 @@ class LrnTiling {
     int64_t base;
   };
 
+  // False if the padding, which multiplies from axis to axis, would dwarf the tensor.
+  static bool suits(const Lrn& args);
+
   LrnTiling(const Lrn& args, int threads);
 
   bool backward() const { return backward_; }
