@@ -116,7 +116,7 @@ def extension_options() -> dict:
     openmp = ["-fopenmp"] if sys.platform == "linux" else ["-Xpreprocessor", "-fopenmp"]
     extensions = [
         CppExtension(
-            **library("ops", "csrc/ops/**/*.cpp", "csrc/autograd/*.cpp"),
+            **library("ops", "csrc/ops/**/*.cpp"),
             extra_compile_args=[*FLAGS, *openmp],
         )
     ]

@@ -1,106 +1,169 @@
-// The fused activations and their gradients, written once for CPU vectors and GPU scalars.
+// The fused activations. Each is one struct in the list below, written once for CPU vectors, GPU
+// scalars and, in the backward that can be differentiated again, tensors.
 //
-// `M` supplies the arithmetic: the types Scalar, Value and Mask, and the static functions
-// broadcast, select, both, less, not_less_equal (true for NaN) and exp.
+// `M` supplies the arithmetic: the types Scalar, Value and Mask; the operators on values; and the
+// static functions broadcast, select, both, less and not_less_equal (true for NaN). A Costly
+// activation may also use what common/functions.h lists.
 #pragma once
 
 #include "common/dtype.h"
+#include "common/functions.h"
 
 namespace dnnl_norm {
 
-enum class Activation : int { kNone, kRelu, kLeakyRelu, kRelu6, kSilu, kHardswish };
+// Every activation has kName, and value<M>(z, slope). Its base says what else.
+struct AnyActivation {
+  static constexpr bool kGated = false, kSmooth = false, kCostly = false;
+  static constexpr bool kLeaks = false;  // A closed gate passes the gradient times the slope.
+  static constexpr bool kTakesInt8 = false;
+};
 
-// In the order of the enum.
-inline constexpr const char* kActivationNames[] = {"none",  "relu", "leaky_relu",
-                                                   "relu6", "silu", "hardswish"};
+// One bit per element decides the gradient, and forward keeps it in the workspace. gate<M>(z) says
+// whether the gradient passes unchanged. NaN goes the way stock's does.
+struct Gated : AnyActivation {
+  static constexpr bool kGated = true;
+};
 
-// Gated: the gradient depends on one bit per element, which forward keeps in the workspace.
-DN_INLINE constexpr bool is_gated(Activation a) {
-  return a == Activation::kRelu || a == Activation::kLeakyRelu || a == Activation::kRelu6;
-}
+// Backward rebuilds z from the input and the residual, and calls gradient<M>(dy, z).
+struct Smooth : AnyActivation {
+  static constexpr bool kSmooth = true;
+};
 
-// Smooth: backward rebuilds the activation's argument from the input and the residual.
-DN_INLINE constexpr bool is_smooth(Activation a) { return a != Activation::kNone && !is_gated(a); }
+// Smooth, and bound by arithmetic rather than by memory.
+struct Costly : Smooth {
+  static constexpr bool kCostly = true;
+};
 
-// The workspace bit: whether the gradient at `z` passes unchanged. NaN goes the way stock's does.
-template <Activation kAct, class M>
-DN_INLINE typename M::Mask gate(typename M::Value z) {
-  static_assert(is_gated(kAct));
-  const auto zero = M::broadcast(0);
-  if constexpr (kAct == Activation::kRelu) {
-    return M::not_less_equal(z, zero);
-  } else if constexpr (kAct == Activation::kLeakyRelu) {
-    return M::less(zero, z);
-  } else {
-    return M::both(M::less(zero, z), M::less(z, M::broadcast(6)));
-  }
-}
+struct Identity : AnyActivation {
+  static constexpr const char* kName = nullptr;
+  static constexpr bool kTakesInt8 = true;
 
-template <Activation kAct, class M>
-DN_INLINE typename M::Value activate(typename M::Value z, typename M::Scalar slope) {
-  using Scalar = typename M::Scalar;
-  if constexpr (kAct == Activation::kRelu) {
-    return M::select(gate<kAct, M>(z), z, M::broadcast(0));
-  } else if constexpr (kAct == Activation::kLeakyRelu) {
-    return M::select(gate<kAct, M>(z), z, z * slope);
-  } else if constexpr (kAct == Activation::kRelu6) {
-    const auto six = M::broadcast(6);
-    return M::select(M::less(six, z), six, activate<Activation::kRelu, M>(z, slope));
-  } else if constexpr (kAct == Activation::kSilu) {
-    return z / (Scalar(1) + M::exp(-z));
-  } else if constexpr (kAct == Activation::kHardswish) {
-    return z * (activate<Activation::kRelu6, M>(z + Scalar(3), slope) * Scalar(1.0 / 6));
-  } else {
+  template <class M, class V>
+  static DN_INLINE V value(V z, typename M::Scalar) {
     return z;
   }
-}
+};
 
-template <Activation kAct, class M>
-DN_INLINE typename M::Value gated_gradient(typename M::Value dy, typename M::Mask open,
-                                           typename M::Scalar slope) {
-  static_assert(is_gated(kAct));
-  return M::select(open, dy, kAct == Activation::kLeakyRelu ? dy * slope : M::broadcast(0));
-}
+struct Relu : Gated {
+  static constexpr const char* kName = "relu";
+  static constexpr bool kTakesInt8 = true;
 
-template <Activation kAct, class M>
-DN_INLINE typename M::Value smooth_gradient(typename M::Value dy, typename M::Value z) {
-  static_assert(is_smooth(kAct));
-  using Scalar = typename M::Scalar;
-  if constexpr (kAct == Activation::kSilu) {
-    const auto sigmoid = Scalar(1) / (Scalar(1) + M::exp(-z));
-    return dy * sigmoid * (Scalar(1) + z * (Scalar(1) - sigmoid));
-  } else {
-    const auto ramp = dy * (z * Scalar(1.0 / 3) + Scalar(0.5));
-    const auto above = M::select(M::less(z, M::broadcast(3)), ramp, dy);
+  template <class M, class V>
+  static DN_INLINE typename M::Mask gate(V z) {
+    return M::not_less_equal(z, M::broadcast(0));
+  }
+
+  template <class M, class V>
+  static DN_INLINE V value(V z, typename M::Scalar) {
+    return M::select(gate<M>(z), z, M::broadcast(0));
+  }
+};
+
+struct LeakyRelu : Gated {
+  static constexpr const char* kName = "leaky_relu";
+  static constexpr bool kLeaks = true, kTakesInt8 = true;
+
+  template <class M, class V>
+  static DN_INLINE typename M::Mask gate(V z) {
+    return M::less(M::broadcast(0), z);
+  }
+
+  template <class M, class V>
+  static DN_INLINE V value(V z, typename M::Scalar slope) {
+    return M::select(gate<M>(z), z, z * slope);
+  }
+};
+
+struct Relu6 : Gated {
+  static constexpr const char* kName = "relu6";
+
+  template <class M, class V>
+  static DN_INLINE typename M::Mask gate(V z) {
+    return M::both(M::less(M::broadcast(0), z), M::less(z, M::broadcast(6)));
+  }
+
+  template <class M, class V>
+  static DN_INLINE V value(V z, typename M::Scalar slope) {
+    const V six = M::broadcast(6);
+    return M::select(M::less(six, z), six, Relu::value<M>(z, slope));
+  }
+};
+
+struct Silu : Costly {
+  static constexpr const char* kName = "silu";
+
+  template <class M, class V, class A = typename M::Scalar>
+  static DN_INLINE V value(V z, A) {
+    return z / (A(1) + M::exp(-z));
+  }
+
+  template <class M, class V, class A = typename M::Scalar>
+  static DN_INLINE V gradient(V dy, V z) {
+    const V s = sigmoid<M>(z);
+    return dy * s * (A(1) + z * (A(1) - s));
+  }
+};
+
+struct Hardswish : Smooth {
+  static constexpr const char* kName = "hardswish";
+
+  template <class M, class V, class A = typename M::Scalar>
+  static DN_INLINE V value(V z, A slope) {
+    return z * (Relu6::value<M>(z + A(3), slope) * A(1.0 / 6));
+  }
+
+  template <class M, class V, class A = typename M::Scalar>
+  static DN_INLINE V gradient(V dy, V z) {
+    const V ramp = dy * (z * A(1.0 / 3) + A(0.5));
+    const V above = M::select(M::less(z, M::broadcast(3)), ramp, dy);
     return M::select(M::not_less_equal(z, M::broadcast(-3)), above, M::broadcast(0));
   }
-}
+};
 
-template <Activation kAct>
-using ActivationTag = std::integral_constant<Activation, kAct>;
+// An activation at run time: its place in the list.
+enum class Activation : int {};
 
-// Calls visit(ActivationTag<activation>{}).
-template <class Visit>
-void visit_activation(Activation activation, Visit&& visit) {
-  switch (activation) {
-    case Activation::kNone:
-      return visit(ActivationTag<Activation::kNone>{});
-    case Activation::kRelu:
-      return visit(ActivationTag<Activation::kRelu>{});
-    case Activation::kLeakyRelu:
-      return visit(ActivationTag<Activation::kLeakyRelu>{});
-    case Activation::kRelu6:
-      return visit(ActivationTag<Activation::kRelu6>{});
-    case Activation::kSilu:
-      return visit(ActivationTag<Activation::kSilu>{});
-    case Activation::kHardswish:
-      return visit(ActivationTag<Activation::kHardswish>{});
+template <class... Members>
+struct ActivationList {
+  static constexpr int kCount = sizeof...(Members);
+  static constexpr const char* kNames[] = {Members::kName...};
+
+  // Calls visit(the activation's struct{}).
+  template <class Visit>
+  static DN_INLINE void visit(Activation activation, Visit visit) {
+    int place = 0;
+    (void)((activation == Activation{place++} && (visit(Members{}), true)) || ...);
   }
+
+  // A bit for each member that has the property.
+  template <bool... kHas>
+  static constexpr unsigned kBits = [] {
+    unsigned bits = 0, place = 0;
+    ((bits |= unsigned{kHas} << place++), ...);
+    return bits;
+  }();
+
+  static constexpr unsigned kGated = kBits<Members::kGated...>;
+  static constexpr unsigned kSmooth = kBits<Members::kSmooth...>;
+  static constexpr unsigned kLeaks = kBits<Members::kLeaks...>;
+  static constexpr unsigned kTakesInt8 = kBits<Members::kTakesInt8...>;
+};
+
+using Activations = ActivationList<Identity, Relu, LeakyRelu, Relu6, Silu, Hardswish>;
+
+inline constexpr Activation kIdentity{0};
+
+DN_INLINE bool is_gated(Activation a) { return Activations::kGated >> static_cast<int>(a) & 1; }
+DN_INLINE bool is_smooth(Activation a) { return Activations::kSmooth >> static_cast<int>(a) & 1; }
+DN_INLINE bool leaks(Activation a) { return Activations::kLeaks >> static_cast<int>(a) & 1; }
+
+DN_INLINE bool takes_int8(Activation a) {
+  return Activations::kTakesInt8 >> static_cast<int>(a) & 1;
 }
 
-// ReLU6 differs from ReLU only in how its bits are set, so backward needs no kernels of its own.
-constexpr Activation backward_activation(Activation a) {
-  return a == Activation::kRelu6 ? Activation::kRelu : a;
+template <bool kLeaks, class M, class V>
+DN_INLINE V gated_gradient(V dy, typename M::Mask open, typename M::Scalar slope) {
+  return M::select(open, dy, kLeaks ? dy * slope : M::broadcast(0));
 }
 
 }  // namespace dnnl_norm

@@ -1,10 +1,12 @@
 // BatchNorm's kernel arguments and per-channel arithmetic, for host and device.
 #pragma once
 
+#include <cfloat>
 #include <cmath>
 
 #include "common/activation.h"
 #include "common/dtype.h"
+#include "common/workspace.h"
 
 namespace dnnl_norm {
 
@@ -23,14 +25,6 @@ struct ChannelVector {
   DType dtype = DType::kFloat32;
 };
 
-// The workspace holds a bit per element, in an order that is the backend's own, then at least
-// this many spare bytes. Forward leaves no byte of it undefined.
-inline constexpr int64_t kWorkspacePadding = 8;
-
-DN_INLINE constexpr int64_t workspace_bytes(int64_t numel) {
-  return ceil_div(numel, 8) + kWorkspacePadding;
-}
-
 // What forward and backward share. All full-size tensors have one dtype and one layout, and may
 // start at any multiple of their element size.
 struct BatchNormProblem {
@@ -46,10 +40,11 @@ struct BatchNormProblem {
 
 // Runs the stats phase if `mean` and `variance` are absent, then the apply phase if there is an
 // `output`. Given the values that the stats phase saved, apply alone yields the same bits.
-// int8 comes only with given statistics, no workspace, and no activation or a (leaky) ReLU.
+// int8 comes only with given statistics, no workspace, and an activation that takes it.
 struct BatchNormForward : BatchNormProblem {
   void* output;        // May be null, and may be `input` or `residual`.
   uint8_t* workspace;  // May be null. Only with a gated activation.
+  uint64_t order_tag;  // For the workspace.
   double* stats;       // May be null. Receives the means, then the variances, computed or given.
   ChannelVector running_mean, running_variance;  // If present, the stats phase updates them.
   double momentum;
@@ -61,7 +56,8 @@ struct BatchNormForward : BatchNormProblem {
 // `input` may be null when frozen, with no grad_weight and no smooth activation.
 struct BatchNormBackward : BatchNormProblem {
   const void* grad_output;
-  const uint8_t* workspace;  // With a gated activation.
+  const uint8_t* workspace;  // With a gated activation. Its bits may be in any order.
+  AxisOrder order;           // Of the full-size tensors, if there is a workspace.
   bool frozen;               // The statistics are constants.
   const double* grad_means;  // May be null. Means of g, then of g * xhat, to use for grad_input.
   void* grad_input;          // May be `grad_output`.
@@ -98,24 +94,48 @@ DN_INLINE Affine<A> make_affine(double mean, double invstd, double weight, doubl
   return {center, static_cast<A>(scale), static_cast<A>(bias - remainder * scale)};
 }
 
-// sum(g * xhat), from sum(g) and sum(g * (x - center)).
+// sum(g * xhat), from sum(g) and sum(g * (x - center) * unit).
 template <class A>
-DN_INLINE double normalized_sum(double sum, double centered_sum, double mean, double invstd) {
-  return (centered_sum - (mean - static_cast<A>(mean)) * sum) * invstd;
+DN_INLINE double normalized_sum(double sum, double centered_sum, double mean, double invstd,
+                                double unit = 1) {
+  return (centered_sum - (mean - static_cast<A>(mean)) * unit * sum) * (invstd / unit);
 }
 
-// grad_input = g * scale + (x - center) * tilt + offset.
+template <class A>
+DN_INLINE bool is_normal(double x) {
+  constexpr bool kFloat = std::is_same_v<A, float>;
+  return (fabs(x) >= (kFloat ? FLT_MIN : DBL_MIN)) & (fabs(x) <= (kFloat ? FLT_MAX : DBL_MAX));
+}
+
+// grad_input = g * scale + (x - center) * centered_scale + offset.
+//
+// At extreme scales the middle term fits in A while its coefficient does not. It is then deferred:
+// the usual pass leaves it out, and a slow one adds deferred_term() afterwards.
 template <class A>
 struct Correction {
-  A tilt, offset;
+  A centered_scale, offset;
 };
+
+template <class A>
+DN_INLINE bool defers_term(double invstd, double weight, double mean_g_xhat) {
+  const double scale = weight * invstd;
+  const bool term_fits = is_normal<A>(scale * mean_g_xhat);
+  return term_fits & !is_normal<A>(scale * invstd * mean_g_xhat);
+}
+
+DN_INLINE double deferred_term(double x, double mean, double invstd, double weight,
+                               double mean_g_xhat) {
+  return (mean - x) * invstd * (weight * invstd * mean_g_xhat);
+}
 
 template <class A>
 DN_INLINE Correction<A> make_correction(double mean, double invstd, double weight, double mean_g,
                                         double mean_g_xhat) {
-  const double scale = weight * invstd, tilt = -scale * invstd * mean_g_xhat;
-  const double offset = -scale * mean_g - tilt * (mean - static_cast<A>(mean));
-  return {static_cast<A>(tilt), static_cast<A>(offset)};
+  const double scale = weight * invstd;
+  const double centered_scale =
+      defers_term<A>(invstd, weight, mean_g_xhat) ? 0 : -scale * invstd * mean_g_xhat;
+  const double offset = -scale * mean_g - centered_scale * (mean - static_cast<A>(mean));
+  return {static_cast<A>(centered_scale), static_cast<A>(offset)};
 }
 
 }  // namespace dnnl_norm

@@ -36,7 +36,11 @@ struct ScalarMath {
   static DN_INLINE bool both(bool a, bool b) { return a && b; }
   static DN_INLINE bool less(A a, A b) { return a < b; }
   static DN_INLINE bool not_less_equal(A a, A b) { return !(a <= b); }
+  static DN_INLINE A at_most(A x, A limit) { return limit < x ? limit : x; }
+  static DN_INLINE A abs(A x) { return std::fabs(x); }
+  static DN_INLINE A fma(A a, A b, A c) { return std::fma(a, b, c); }
   static DN_INLINE A exp(A x) { return std::exp(x); }
+  static DN_INLINE A expm1(A x) { return std::expm1(x); }
 };
 
 }  // namespace dnnl_norm::gpu

@@ -65,17 +65,17 @@ PyObject* batch_norm(PyObject*, PyObject* const* args, Py_ssize_t count) {
   static const auto op =
       c10::Dispatcher::singleton()
           .findSchemaOrThrow("dnnl_norm::_batch_norm_eager", "")
-          .typed<std::tuple<Tensor, Tensor>(
+          .typed<std::tuple<OptionalTensor, Tensor>(
               const Tensor&, const OptionalTensor&, const OptionalTensor&, const OptionalTensor&,
               const OptionalTensor&, bool, double, double, std::optional<std::string_view>, double,
               const OptionalTensor&, bool)>();
-  Tensor output;
+  OptionalTensor output;
   {
     const pybind11::gil_scoped_release release;
     output = std::get<0>(op.call(*input, mean, variance, weight, bias, args[5] == Py_True, momentum,
                                  eps, activation, slope, residual, args[11] == Py_True));
   }
-  return THPVariable_Wrap(std::move(output));
+  return THPVariable_Wrap(std::move(output ? *output : *input));
   END_HANDLE_TH_ERRORS
 }
 

@@ -1,5 +1,6 @@
 """BatchNorm's values on every backend, against stock in float64."""
 
+import itertools
 import random
 
 import pytest
@@ -128,6 +129,39 @@ def test_accuracy_at_a_large_mean(backend, mean, layout):
     expected.backward(exact(grad))
     assert_near(x.grad, stock_x.grad, 2e-5)
     assert_near(weight.grad, stock_weight.grad, 2e-5)
+
+
+@each_layout
+@pytest.mark.parametrize("activation", [None, "relu", "silu"])
+@pytest.mark.parametrize(
+    "dtype,spread,size",
+    [
+        *itertools.product([torch.float32, torch.bfloat16], [1e15, 1e-15], [1e-20, 1e20]),
+        (torch.float32, 1e15, 1e30),
+        (torch.float32, 1e-15, 1e-30),
+        *itertools.product([torch.float64], [1e120, 1e-120], [1e-100, 1e100]),
+        (torch.float64, 1e120, 1e220),
+    ],
+    ids=str,
+)
+def test_gradient_at_extreme_scales(backend, dtype, spread, size, activation, layout):
+    """Scaling the input and the gradient only scales the results. One channel stays ordinary."""
+    x, grad = torch.randn(2, 5, 3, 7, 9, dtype=torch.float64)
+    spreads, sizes = (torch.tensor([v, 1, v], dtype=x.dtype).view(3, 1, 1) for v in (spread, size))
+    ours = layout((x * spreads).to(backend, dtype)).requires_grad_()
+    ours_grad = layout(((grad + x / 2) * sizes).to(backend, dtype))
+    wide = torch.promote_types(dtype, torch.float32)
+    weight = torch.full([3], 1.5, device=backend, dtype=wide, requires_grad=True)
+    stock = (exact(ours) / spreads).requires_grad_(), exact(weight, True)
+    options = {"training": True, "eps": 1e-300}
+    y = batch_norm(ours, None, None, weight, **options, activation=activation)
+    expected = ACTIVATIONS[activation](F.batch_norm(stock[0], None, None, stock[1], **options))
+    y.backward(ours_grad)
+    expected.backward(exact(ours_grad) / sizes)
+    # bfloat16 is rounded twice here.
+    tolerance = TOLERANCE[dtype] * (2 if dtype == torch.bfloat16 else 1)
+    assert_near(exact(ours.grad) * (spreads / sizes), stock[0].grad, tolerance)
+    assert_near(exact(weight.grad) / sizes.flatten(), stock[1].grad, TOLERANCE[wide])
 
 
 @each_layout

@@ -68,7 +68,7 @@ def test_flags_report_the_sum(options, flags):
         ({"flags": Flags.USE_SHIFT, "bias": False}, "USE_SHIFT"),
         ({"flags": Flags.USE_GLOBAL_STATS, "track_running_stats": False}, "USE_GLOBAL_STATS"),
         ({"flags": Flags.FUSE_NORM_RELU, "activation": "silu"}, "silu"),
-        ({"activation": "gelu"}, "gelu"),
+        ({"activation": "tanh"}, "tanh"),
         ({"flags": 32}, "unknown bits"),
         ({"flags": -1}, "unknown bits"),
     ],

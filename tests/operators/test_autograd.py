@@ -136,10 +136,28 @@ def test_backward_keeps_the_input_and_a_bit_per_element():
 def test_running_statistics_may_change_before_backward(device):
     layer, (x,) = dn.BatchNorm1d(3, dtype=torch.float64).to(device).eval(), leaves(device, (5, 3))
     expected, y = torch.autograd.grad(layer(x).sum(), x), layer(x)
-    versions = layer.running_mean._version, layer.running_var._version
     layer.train()(x * 9)
-    assert layer.running_mean._version > versions[0] and layer.running_var._version > versions[1]
     assert torch.equal(torch.autograd.grad(y.sum(), x)[0], expected[0])
+
+
+@pytest.mark.parametrize(
+    "update",
+    [
+        lambda x, *running: batch_norm(x, *running, training=True),
+        lambda x, *running: batch_norm(x.detach() + 1, *running, training=True, inplace=True),
+        lambda x, *running: torch.ops.dnnl_norm._batch_norm_merge(
+            torch.full((2, 7), 3.0, dtype=torch.float64, device=x.device), *running, 0.1
+        ),
+    ],
+    ids=["layer", "in place", "merge"],
+)
+def test_updating_statistics_that_stock_has_saved(device, update):
+    (x,), running = leaves(device, (5, 3)), torch.ones(2, 3, dtype=torch.float64, device=device)
+    y = F.batch_norm(x, *running, training=True).sin().sum()
+    (expected,), before = torch.autograd.grad(y, x, retain_graph=True), running.clone()
+    update(x, *running)
+    assert (running != before).all()
+    assert torch.equal(torch.autograd.grad(y, x)[0], expected)
 
 
 def test_changing_the_saved_input_raises():

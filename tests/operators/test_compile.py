@@ -1,11 +1,18 @@
 """The operators under opcheck and torch.compile."""
 
 import copy
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch import nn
 from torch._subclasses import FakeTensorMode
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import torch_dnnl_norm as dn
 
@@ -45,6 +52,7 @@ def test_opcheck_private_operators(device):
         (ops._batch_norm_update, (x, mean, var, 0.1, *layer, True)),
         (ops._batch_norm_forward_into, (out, x, mean, var, 0.1, *layer, False)),
         (ops._batch_norm_stats, (x,)),
+        (ops._batch_norm_apply, (x, stats, *layer)),
         (ops._batch_norm_backward, (*saved, False, None, [True, True, False, True], [])),
         (ops._batch_norm_backward_into, (out, *saved, False, [True, True, False])),
         (ops._batch_norm_grad_sums, (*saved, [])),
@@ -52,7 +60,18 @@ def test_opcheck_private_operators(device):
         (ops._lrn_backward, (dy, x, 3)),
         (ops._lrn_into, (out, dy, x, 3)),
     ]:
+        assert torch.Tag.pt2_compliant_tag in operator.default.tags
         torch.library.opcheck(operator, arguments)
+
+
+@pytest.mark.parametrize("inplace", [False, True])
+def test_schema_of_the_eager_operator(inplace):
+    x = torch.randn(4, 3)
+    arguments = x, None, None, None, None, True, 0.1, 1e-5, "relu", 0.0, None, inplace
+    with torch.inference_mode():  # Otherwise it is decomposed before the check sees it.
+        torch.library.opcheck(ops._batch_norm_eager, arguments, test_utils="test_schema")
+    output, _ = ops._batch_norm_eager(*arguments)
+    assert output is None if inplace else output.data_ptr() != x.data_ptr()
 
 
 @pytest.mark.parametrize("arrange", ARRANGEMENTS.values(), ids=ARRANGEMENTS)
@@ -106,7 +125,7 @@ def test_compiled_graph_holds_our_operators():
         graphs.append(graph.code)
         return graph
 
-    with torch.no_grad():
+    with torch.no_grad(), torch._dynamo.config.patch(only_allow_pt2_compliant_ops=True):
         torch.compile(Network(), fullgraph=True, backend=record)(torch.randn(3, 4, 5, 6))
     assert graphs[0].count("ops.dnnl_norm.batch_norm") == 3
     assert graphs[0].count("ops.dnnl_norm.lrn") == 1
@@ -136,3 +155,100 @@ def test_compiled_autograd():
     with torch._dynamo.compiled_autograd._enable(torch.compile(backend="aot_eager")):
         loss.backward()
     assert_near(x.grad, expected)
+
+
+def ours_and_stock(training):
+    """Two functions of an input, a residual, a weight, a bias and the running statistics."""
+
+    def ours(x, residual, weight, bias, *running):
+        options = {"activation": "relu", "residual": residual, "inplace": True}
+        y = dn.functional.batch_norm(x * 2, *running, weight, bias, training, **options)
+        return dn.functional.local_response_norm(y, 3, 0.5)
+
+    def stock(x, residual, weight, bias, *running):
+        y = F.batch_norm(x * 2, *running, weight, bias, training) + residual
+        return F.local_response_norm(y.relu(), 3, 0.5)
+
+    return ours, stock
+
+
+def compare_functions(actual, expected, device, *, tracks=True, arrange=torch.clone):
+    x, residual = map(arrange, torch.randn(2, 7, 4, 5, 6, dtype=torch.float64, device=device))
+    vectors, results = torch.rand(4, 4, dtype=torch.float64, device=device), []
+    for function in (actual, expected):
+        leaves = [t.clone().requires_grad_() for t in (x, residual, *vectors[:2])]
+        running = [t.clone() for t in vectors[2:]]
+        y = function(*leaves, *(running if tracks else [None, None]))
+        results.append([y, *torch.autograd.grad(y.sin().sum(), leaves), *running])
+    torch.testing.assert_close(*results)
+
+
+@pytest.mark.parametrize("mode", ["real", "symbolic"])
+@pytest.mark.parametrize("traced_with_grad", [True, False])
+@pytest.mark.parametrize("training,tracks", [(True, True), (True, False), (False, True)])
+def test_backward_through_a_traced_graph(device, training, tracks, traced_with_grad, mode):
+    ours, stock = ours_and_stock(training)
+
+    def traced(*arguments):
+        examples = [t if t is None else t.detach().clone() for t in arguments]
+        for example in examples[:4]:
+            example.requires_grad_(traced_with_grad)
+        return make_fx(ours, tracing_mode=mode)(*examples)(*arguments)
+
+    compare_functions(traced, stock, device, tracks=tracks, arrange=channels_last)
+
+
+def test_statistics_that_were_given_are_not_silently_constant():
+    x, layer = torch.randn(4, 3, requires_grad=True), (None, None, None, 1e-5, None, 0.0)
+    with pytest.raises(RuntimeError, match="not differentiable"):
+        ops._batch_norm_forward(x, x.mean(0), x.var(0), *layer, False)
+    y, _ = ops._batch_norm_apply(x, ops._batch_norm_stats(x.detach()), *layer)
+    with pytest.raises(RuntimeError, match="not implemented"):
+        y.sum().backward()
+
+
+@pytest.mark.parametrize(
+    "axis,arrange,compiler",
+    [
+        (0, torch.clone, "inductor"),
+        (0, channels_last, "aot_eager"),
+        (2, torch.clone, "aot_eager"),
+        (3, lambda t: t.permute(3, 1, 0, 2).contiguous().permute(2, 1, 3, 0), "aot_eager"),
+    ],
+)
+def test_sizes_that_depend_on_data(device, axis, arrange, compiler):
+    def on_a_selection(function):
+        def run(x, residual, *vectors):
+            chosen = (x.movedim(axis, 0)[:, 0, 0, 0] > -0.5).nonzero()[:, 0]
+            y = function(*(arrange(t.index_select(axis, chosen)) for t in (x, residual)), *vectors)
+            return x.index_add(axis, chosen, y)
+
+        return run
+
+    ours, stock = map(on_a_selection, ours_and_stock(True))
+    with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
+        compare_functions(torch.compile(ours, fullgraph=True, backend=compiler), stock, device)
+
+
+CACHE_HITS = """
+import torch, torch_dnnl_norm as dn
+with torch.no_grad():
+    torch.compile(dn.BatchNorm1d(3).eval())(torch.randn(4, 3))
+counters = torch._dynamo.utils.counters
+print(counters["aot_autograd"]["autograd_cache_hit"], counters["inductor"]["fxgraph_cache_hit"])
+"""
+
+
+def test_compile_caches_miss_after_the_operators_change(tmp_path):
+    package = shutil.copytree(Path(dn.__file__).parent, tmp_path / dn.__name__)
+    environment = os.environ | {"TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "cache")}
+
+    def hits():
+        command = [sys.executable, "-c", CACHE_HITS]
+        return subprocess.check_output(command, cwd=tmp_path, env=environment, text=True).split()
+
+    hits()
+    assert hits() == ["1", "1"]
+    with next(package.glob("_lib/ops.*so")).open("ab") as library:
+        library.write(b"another build")
+    assert hits() == ["0", "0"]

@@ -1,5 +1,9 @@
 """Bad input raises an error that names the cause, and changes nothing."""
 
+import contextlib
+import random
+
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -29,7 +33,7 @@ AS_STOCK = [
     ({"eps": 0.0}, "eps"),
 ]
 OUR_OWN = [
-    ({"activation": "gelu"}, ValueError, "activation.*gelu"),
+    ({"activation": "tanh"}, ValueError, "activation.*tanh"),
     ({"residual": X[:1]}, RuntimeError, r"residual.*\[2, 3, 4\].*\[1, 3, 4\]"),
     ({"residual": X.long()}, RuntimeError, "residual.*Long"),
     ({"residual": X.to("meta")}, RuntimeError, "residual.*meta"),
@@ -106,3 +110,15 @@ def test_a_refused_batch_is_not_counted(x, error, momentum):
 def test_bad_lrn_arguments(call, change, error, cause):
     with pytest.raises(error, match=cause):
         call(**{"input": X, "size": 3} | change)
+
+
+def test_overlap_is_what_numpy_says():
+    """The operators and the primitives check it separately, and the primitives ask NumPy."""
+    rng, memory, refused = random.Random(0), torch.ones(40), 0
+    for _ in range(200):
+        mean, var = (memory[rng.randrange(20) :: rng.randint(1, 6)][:3] for _ in range(2))
+        overlaps = np.shares_memory(mean.numpy(), var.numpy())
+        refused += overlaps
+        with pytest.raises(ValueError, match="overlaps") if overlaps else contextlib.nullcontext():
+            batch_norm(X, mean, var, training=True)
+    assert 20 < refused < 180

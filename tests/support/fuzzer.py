@@ -7,6 +7,7 @@ import argparse
 import collections
 import math
 import random
+import sys
 
 import torch
 
@@ -24,7 +25,7 @@ NONSENSE = {
     "momentum": [math.nan, None],
     "slope": [math.inf, -2.0],
     "negative_slope": [math.nan, -2.0],
-    "activation": ["gelu", "", "none"],
+    "activation": ["tanh", "", "none"],
     "size": [0, -3, 2**62],
     "alpha": [math.inf, 0.0],
     "beta": [math.nan, 0.0],
@@ -88,7 +89,19 @@ class Arguments:
                 call[key] = rng.choice(
                     choices.get(key, [True, False] if kind == "bool" else [0.1, 0.6])
                 )
+        if call.get("workspace") is not None:
+            self.write_tag(call["workspace"], self.view(shape, dtype, 0))
         return call
+
+    def write_tag(self, workspace, like):
+        """Says that the bits are in the order of `like`."""
+        strides = [
+            stride for stride, size in zip(like.stride(), like.shape, strict=True) if size > 1
+        ]
+        order = sorted(range(len(strides)), key=lambda axis: -strides[axis])
+        tag = sum((axis ^ place) << 4 * place for place, axis in enumerate(order))
+        workspace[-8:] = torch.tensor(list(tag.to_bytes(8, sys.byteorder)))
+        self.clean[torch.uint8].copy_(self.arenas[torch.uint8])
 
     def damage(self, call):
         rng = self.rng
@@ -146,6 +159,8 @@ def expected_forward(name, a, returned):
     variance = channel_sums((x - mean.view(-1, *[1] * (x.dim() - 2))) ** 2) / max(count, 1)
     if name == "_batch_norm_stats":
         return [torch.stack([mean, variance])], {}
+    if name == "_batch_norm_apply":
+        return [activate(a, layer_terms(a, x, *a["stats"])[2])], {}
     keys = ("mean", "variance") if "mean" in a else ("running_mean", "running_var")
     if a[keys[0]] is not None and not a.get("training", a.get("momentum") is not None):
         mean, variance = a[keys[0]], a[keys[1]]
@@ -156,22 +171,31 @@ def expected_forward(name, a, returned):
     stats = torch.stack([mean, variance]) if a.get("for_backward") and count else None
     if "output" in a:
         return [stats], written | {"output": y}
-    return [y, stats], written | ({"input": y} if returned[0] is a["given"]["input"] else {})
+    if returned[0] is None:
+        return [None, stats], written | {"input": y}
+    return [y, stats], written
+
+
+def open_gates(workspace, shape):
+    """Decodes a workspace, as csrc/common/workspace.h describes it."""
+    size = (math.prod(shape) + 7) // 8
+    tag = int.from_bytes(workspace[size : size + 8].byte().tolist(), sys.byteorder)
+    axes, strides, step = [a for a, extent in enumerate(shape) if extent > 1], [0] * len(shape), 1
+    for place in reversed(range(len(axes))):
+        axis = axes[tag >> 4 * place & 15 ^ place]
+        strides[axis], step = step, step * shape[axis]
+    bits = workspace.long().unsqueeze(1) >> torch.arange(8) & 1
+    return bits.flatten().bool().as_strided(shape, strides)
 
 
 def expected_backward(name, a, returned):
-    g, given = a["grad_output"], a["given"]
+    g = a["grad_output"]
     xhat, scale, z = layer_terms(a, g if a["input"] is None else a["input"], *a["stats"])
-    if a["activation"] in ("silu", "hardswish"):
+    if a["activation"] not in (None, *oracle.GATED):
         (g,) = torch.autograd.grad(activate(a, z.requires_grad_()), z, g)
     elif a["activation"] and g.numel():
-        like = given.get("grad_input", given["grad_output" if a["input"] is None else "input"])
-        arranged = torch.ops.dnnl_norm.batch_norm(
-            like, *torch.ones(2, g.shape[1], dtype=like.dtype)
-        )
-        bits = (a["workspace"].long().unsqueeze(1) >> torch.arange(8) & 1).flatten().bool()
         closed = g * a["slope"] if a["activation"] == "leaky_relu" else 0
-        g = torch.where(bits.as_strided(g.shape, a.get("strides") or arranged.stride()), g, closed)
+        g = torch.where(open_gates(a["workspace"], g.shape), g, closed)
     sums = torch.stack([channel_sums(g), channel_sums(g * xhat)])
     if name == "_batch_norm_grad_sums":
         return [sums], {}
@@ -228,9 +252,9 @@ def run_call(name, call, source):
         accepted = False
     else:
         accepted, returned = True, returned if isinstance(returned, tuple) else (returned,)
-        by_argument = {"size": expected_lrn, "rows": expected_merge, "stats": expected_backward}
+        by_argument = {"size": expected_lrn, "rows": expected_merge, "workspace": expected_backward}
         reference = next((by_argument[key] for key in call if key in by_argument), expected_forward)
-        values, written = reference(name, before | {"given": call}, returned)
+        values, written = reference(name, before, returned)
         for index, (actual, expected) in enumerate(zip(returned, values, strict=False)):
             if expected is not None:
                 check_value(actual, expected, f"result {index}")

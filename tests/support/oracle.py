@@ -15,6 +15,7 @@ ACTIVATIONS = {
     "silu": F.silu,
     "hardswish": F.hardswish,
 }
+GATED = ["relu", "leaky_relu", "relu6"]
 KINKS = {"relu": [0], "leaky_relu": [0], "relu6": [0, 6], "hardswish": [-3, 3]}
 # As a fraction of the largest value. For the half types that is one rounding of the result.
 TOLERANCE = {

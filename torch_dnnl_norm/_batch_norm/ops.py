@@ -77,7 +77,9 @@ def batch_norm_eager(
 ) -> tuple[Tensor, Tensor]:
     """As `batch_norm`, but it cannot be traced. Returns the output and the stats."""
     residual, activation, slope = epilogue
-    return ops._batch_norm_eager.default(input, *state[:7], activation, slope, residual, inplace)
+    arguments = *state[:7], activation, slope, residual, inplace
+    output, stats = ops._batch_norm_eager.default(input, *arguments)
+    return input if output is None else output, stats
 
 
 def forward(
@@ -95,6 +97,12 @@ def forward(
         return Forward(*ops._batch_norm_forward.default(input, mean, variance, *rest))
     saved = ops._batch_norm_forward_into.default(into, input, mean, variance, None, *rest)
     return Forward(into, *saved)
+
+
+def apply(input: Tensor, stats: Tensor, transform: Transform) -> Forward:
+    """As `forward` for backward, but a traced graph does not take `stats` for constants."""
+    output, workspace = ops._batch_norm_apply.default(input, stats, *transform.flat())
+    return Forward(output, stats, workspace)
 
 
 def stats(input: Tensor) -> Tensor:

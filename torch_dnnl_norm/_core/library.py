@@ -4,6 +4,7 @@ import ctypes
 import functools
 import importlib
 import sys
+import zlib
 from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
@@ -43,6 +44,8 @@ def _load_operators() -> ctypes.CDLL:
             f"installed. Rebuild it:\n    {REBUILD_COMMAND}"
         )
     torch.ops.load_library(str(path))
+    # Compile caches look a graph up by our public operators, but store calls of the private ones.
+    torch.compiler.config.cache_key_tag += f"+dnnl_norm.{zlib.crc32(path.read_bytes()):08x}"
     return ctypes.CDLL(str(path))
 
 

@@ -48,14 +48,14 @@ class Normalize(torch.autograd.Function):
         workspace = None
         if settings.on_kernels:
             transform = settings.transform(weight, bias, residual)
-            output, _, bits = ops.forward(input, stats[0], stats[1], transform, for_backward=True)
+            output, _, bits = ops.apply(input, stats, transform)
             workspace = bits if settings.activation in GATED else None
         else:
             xhat, _ = reference.normalize(input, stats, settings.eps)
             output = reference.preactivation(xhat, weight, bias, residual)
         ctx.settings = settings
         ctx.dtypes = [None if t is None else t.dtype for t in (input, weight, bias, residual)]
-        # The workspace is in forward's layout, which a saved-tensor hook may not give back.
+        # Backward is quickest in forward's layout, which a saved-tensor hook may not give back.
         ctx.strides = [] if torch.compiler.is_compiling() else list(output.stride())
         if settings.activation is None or workspace is not None:
             bias = residual = None

@@ -2,12 +2,12 @@
 #pragma once
 
 #include "cpu/batch_norm/channels.h"
-#include "cpu/simd/exponential.h"
+#include "cpu/simd/simd.h"
 
 namespace dnnl_norm::cpu {
 
 // The rows of a coefficient table. Forward has the first three.
-enum Row { kCenter, kScale, kShift, kTilt, kOffset };
+enum Row { kCenter, kScale, kShift, kCenteredScale, kOffset };
 
 // Fills those three for a block of channels.
 template <class A>

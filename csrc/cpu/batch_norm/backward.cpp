@@ -1,4 +1,6 @@
 // BatchNorm backward: the gradient sums and gradient input phases.
+#include <atomic>
+
 #include "cpu/batch_norm/affine.h"
 #include "cpu/batch_norm/map_loops.h"
 #include "cpu/batch_norm/schedule.h"
@@ -11,11 +13,12 @@ namespace {
 
 // g, the gradient at the activation's argument, and x - center. kPlain loops serve the usual
 // training step, with no residual, and so need no tests for what is absent.
-template <class T, Activation kAct, bool kPlain>
+template <class T, class Act, bool kPlain>
 struct GradientTerms {
   using Element = T;
   using S = Simd<Compute<T>>;
   static constexpr int kRows = kShift + 1;
+  static constexpr bool kStaged = false;
 
   const T *dy, *x, *residual;  // `x` is null where its values do not matter.
   const uint8_t* workspace;
@@ -25,45 +28,75 @@ struct GradientTerms {
     cpu::prefetch(dy, index);
     if (kPlain || x) cpu::prefetch(x, index);
     // This saves Zen 3 a fifteenth of the time. With AVX-512, it has shown no gain.
-    if (is_gated(kAct) && kVectorBytes == 32) cpu::prefetch(workspace, index >> 3);
-    if (is_smooth(kAct) && !kPlain && residual) cpu::prefetch(residual, index);
+    if (Act::kGated && kVectorBytes == 32) cpu::prefetch(workspace, index >> 3);
+    if (Act::kSmooth && !kPlain && residual) cpu::prefetch(residual, index);
   }
 
   template <class Count>
   DN_INLINE TwoValues<S> operator()(int64_t index, const typename S::Value* k, Count count) const {
     auto g = S::load(dy + index, count);
     const auto centered = kPlain || x ? S::load(x + index, count) - k[kCenter] : S::broadcast(0);
-    if constexpr (kAct == Activation::kRelu) {
+    if constexpr (Act::kGated && !Act::kLeaks) {
       g = S::load_where(read_bits(workspace, index), dy + index, count);
-    } else if constexpr (is_gated(kAct)) {
-      g = gated_gradient<kAct, S>(g, S::from_bits(read_bits(workspace, index), count), slope);
-    } else if constexpr (is_smooth(kAct)) {
+    } else if constexpr (Act::kGated) {
+      g = gated_gradient<true, S>(g, S::from_bits(read_bits(workspace, index), count), slope);
+    } else if constexpr (Act::kSmooth) {
       const auto z = !kPlain && residual
                          ? preactivation<S, true>(centered, k, residual, index, count)
                          : preactivation<S, false>(centered, k, residual, index, count);
-      g = smooth_gradient<kAct, S>(g, z);
+      g = Act::template gradient<S>(g, z);
     }
     return {g, centered};
   }
 };
 
-template <class T, Activation kAct, bool kPlain>
+// The same for every costly activation.
+template <class T>
+struct StagedTerms {
+  using Element = T;
+  using S = Simd<Compute<T>>;
+  static constexpr int kRows = kShift + 1;
+  static constexpr bool kStaged = true;
+  using Value = typename S::Value;
+
+  FirstStage<T, true> first;
+  mutable const Value* results = nullptr;
+
+  DN_INLINE auto first_stage() const { return first; }
+  DN_INLINE StagedTerms last_stage(const Value* queue) const { return {first, queue}; }
+
+  DN_INLINE void prefetch(int64_t) const {}
+
+  template <class Count>
+  DN_INLINE TwoValues<S> operator()(int64_t index, const Value* k, Count count) const {
+    return {*results++, S::load(first.x + index, count) - k[kCenter]};
+  }
+};
+
+template <class Terms, bool kPlain, class T = typename Terms::Element>
 struct GradientInput {
   using Element = T;
   using S = Simd<Compute<T>>;
   static constexpr int kRows = kOffset + 1;
+  static constexpr bool kStaged = Terms::kStaged;
   using Value = typename S::Value;
 
-  GradientTerms<T, kAct, kPlain> terms;
+  Terms terms;
   T *dx, *dresidual;
   bool frozen, streaming;
+
+  DN_INLINE auto first_stage() const { return terms.first_stage(); }
+
+  DN_INLINE GradientInput last_stage(const Value* queue) const {
+    return {terms.last_stage(queue), dx, dresidual, frozen, streaming};
+  }
 
   DN_INLINE void prefetch(int64_t index) const { terms.prefetch(index); }
 
   DN_INLINE Value gradient(const TwoValues<S>& from, const Value* k) const {
     const auto [g, centered] = from;
     if (!kPlain && frozen) return g * k[kScale];
-    return S::fma(centered, k[kTilt], S::fma(g, k[kScale], k[kOffset]));
+    return S::fma(centered, k[kCenteredScale], S::fma(g, k[kScale], k[kOffset]));
   }
 
   template <class Count>
@@ -90,7 +123,11 @@ class Backward final : public Phases {
       : args_(args),
         partition_(args.shape, context.threads,
                    args.needs_sums() && (args.grad_input || args.grad_residual)),
-        table_(context, partition_, kOffset + 1) {
+        table_(context, partition_, kOffset + 1),
+        formulas_(args.activation),
+        bits_(args.workspace
+                  ? bits_in_order(context, args.workspace, args.order, args.shape.numel())
+                  : nullptr) {
     if (args.needs_sums()) sums_ = {context, partition_};
     const auto streams = [&](const void* output) {
       return should_stream(output, args.shape.numel() * sizeof(T), context.threads);
@@ -99,6 +136,7 @@ class Backward final : public Phases {
                  streams(args.grad_residual);
     run_phases(context, partition_, *this, args.needs_sums(),
                args.grad_input || args.grad_residual);
+    if (any_deferred_) add_deferred_terms(context);
   }
 
   int64_t element_bytes() const override { return sizeof(T); }
@@ -116,7 +154,7 @@ class Backward final : public Phases {
   }
 
   void sum(Range channels, int64_t chunk, bool split_prefetch) const override {
-    visit_terms(args_.input, args_.input && !args_.residual, [&](const auto& terms) {
+    visit_terms(args_.input, args_.input && !args_.residual, [&](const auto& terms, auto) {
       sum_tile(terms, partition_, table_, sums_, channels, chunk, split_prefetch);
     });
   }
@@ -129,9 +167,7 @@ class Backward final : public Phases {
     for (int64_t c = 0; c < count; ++c) invstd[c] = inverse_std(invstd[c], args_.eps);
     if (args_.needs_sums()) {
       sums_.add_chunks(channels, g, g_xhat);
-      for (int64_t c = 0; c < count; ++c) {
-        g_xhat[c] = normalized_sum<A>(g[c], g_xhat[c], mean[c], invstd[c]);
-      }
+      normalize_sums(channels, mean, invstd, g, g_xhat);
       store_channels(args_.grad_bias, channels, g);
       store_channels(args_.grad_weight, channels, g_xhat);
     } else {
@@ -140,7 +176,7 @@ class Backward final : public Phases {
     if (!args_.grad_input) return;
 
     Block<double> weight;
-    Block<A> scale, tilt, offset;
+    Block<A> scale, centered_scale, offset;
     load_channels(args_.weight, channels, weight, 1);
     for (int64_t c = 0; c < count; ++c) {
       scale[c] = make_affine<A>(mean[c], invstd[c], weight[c], 0).scale;
@@ -154,50 +190,141 @@ class Backward final : public Phases {
       std::copy_n(args_.grad_means + args_.shape.channels + channels.begin, count, g_xhat);
       per_element = 1;
     }
+    int64_t deferred = 0;
     for (int64_t c = 0; c < count; ++c) {
-      const auto correction = make_correction<A>(mean[c], invstd[c], weight[c], g[c] * per_element,
-                                                 g_xhat[c] * per_element);
-      tilt[c] = correction.tilt;
+      g_xhat[c] *= per_element;
+      deferred += defers_term<A>(invstd[c], weight[c], g_xhat[c]);
+      const auto correction =
+          make_correction<A>(mean[c], invstd[c], weight[c], g[c] * per_element, g_xhat[c]);
+      centered_scale[c] = correction.centered_scale;
       offset[c] = correction.offset;
     }
-    table_.set(kTilt, channels, tilt);
+    table_.set(kCenteredScale, channels, centered_scale);
     table_.set(kOffset, channels, offset);
+    if (!args_.grad_means) std::copy_n(g_xhat, count, sums_.second(0) + channels.begin);
+    if (deferred) any_deferred_.store(true, std::memory_order_relaxed);
   }
 
   void map(const Streams& elements, std::optional<Lookahead> ahead) const override {
     const bool reads_x = !args_.frozen || is_smooth(args_.activation);
     const bool plain = !args_.frozen && !args_.residual && !args_.grad_residual;
-    visit_terms(reads_x ? args_.input : nullptr, plain, [&](const auto& terms) {
-      map_with(terms, elements, ahead ? *ahead : Lookahead::near<T>(elements.count));
+    visit_terms(reads_x ? args_.input : nullptr, plain, [&](auto terms, auto is_plain) {
+      const GradientInput<decltype(terms), is_plain()> gradient{
+          terms, static_cast<T*>(args_.grad_input), static_cast<T*>(args_.grad_residual),
+          args_.frozen, streaming_};
+      map_streams(gradient, partition_, table_, elements,
+                  ahead ? *ahead : Lookahead::near<T>(elements.count));
     });
   }
 
  private:
+  // Calls visit(terms, std::bool_constant<whether they are plain>).
   template <class Visit>
-  void visit_terms(const void* x, bool plain, Visit visit) const {
-    visit_activation(args_.activation, [&](auto tag) {
-      const auto with = [&](auto is_plain) {
-        visit(GradientTerms<T, backward_activation(decltype(tag)::value), is_plain()>{
-            static_cast<const T*>(args_.grad_output), static_cast<const T*>(x),
-            static_cast<const T*>(args_.residual), args_.workspace, static_cast<A>(args_.slope)});
-      };
-      plain ? with(std::true_type{}) : with(std::false_type{});
+  void visit_terms(const void* input, bool plain, Visit visit) const {
+    const T *const dy = static_cast<const T*>(args_.grad_output), *const x =
+                                                                      static_cast<const T*>(input);
+    const T* const residual = static_cast<const T*>(args_.residual);
+    Activations::visit(args_.activation, [&](auto act) {
+      if constexpr (act.kCostly) {
+        visit(StagedTerms<T>{{x, residual, dy, formulas_.gradient}}, std::false_type{});
+      } else {
+        // Given its bits, one gate that does not leak is like another.
+        using Act = std::conditional_t<act.kGated && !act.kLeaks, Relu, decltype(act)>;
+        const auto with = [&](auto is_plain) {
+          visit(GradientTerms<T, Act, is_plain()>{dy, x, residual, bits_,
+                                                  static_cast<A>(args_.slope)},
+                is_plain);
+        };
+        plain ? with(std::true_type{}) : with(std::false_type{});
+      }
     });
   }
 
-  template <Activation kAct, bool kPlain>
-  void map_with(const GradientTerms<T, kAct, kPlain>& terms, const Streams& elements,
-                Lookahead ahead) const {
-    const GradientInput<T, kAct, kPlain> gradient{terms, static_cast<T*>(args_.grad_input),
-                                                  static_cast<T*>(args_.grad_residual),
-                                                  args_.frozen, streaming_};
-    map_streams(gradient, partition_, table_, elements, ahead);
+  // Turns the sums of g * (x - center) into those of g * xhat.
+  void normalize_sums(Range channels, const double* mean, const double* invstd, const double* g,
+                      double* sums) const {
+    // Subnormal products lose digits, which matters if the typical one is near that size.
+    const double least = args_.shape.per_channel() * double{std::numeric_limits<A>::min()};
+    const auto left_range = [&](int64_t c) {
+      const bool finite_terms = (g[c] - g[c] == 0) & (invstd[c] > 0);
+      const bool overflowed = sums[c] - sums[c] != 0;
+      const bool tiny = (std::abs(sums[c]) < least) & (std::abs(g[c]) < least * invstd[c]);
+      return finite_terms & (overflowed | (tiny & (g[c] != 0) & (invstd[c] > 16)));
+    };
+    int64_t suspects = 0;
+    for (int64_t c = 0; c < channels.size(); ++c) suspects += left_range(c);
+    if (!suspects || !args_.input) {
+      for (int64_t c = 0; c < channels.size(); ++c) {
+        sums[c] = normalized_sum<A>(g[c], sums[c], mean[c], invstd[c]);
+      }
+      return;
+    }
+    for (int64_t c = 0; c < channels.size(); ++c) {
+      sums[c] = left_range(c) ? normalized_sum<A>(g[c], sum_slowly(channels.begin + c, invstd[c]),
+                                                  mean[c], invstd[c], invstd[c])
+                              : normalized_sum<A>(g[c], sums[c], mean[c], invstd[c]);
+    }
+  }
+
+  // One channel's sum of g * (x - center) * unit, an element at a time and in double.
+  __attribute__((cold)) double sum_slowly(int64_t channel, double unit) const {
+    const Shape& shape = args_.shape;
+    double sum = 0;
+    visit_terms(args_.input, false, [&](const auto& terms, auto) {
+      const Coefficients<Simd<A>, kShift + 1> k([&](int row) {
+        const bool is_set = row == kCenter || is_smooth(args_.activation);
+        return Simd<A>::broadcast(is_set ? table_.get(row, channel) : 0);
+      });
+      for (int64_t n = 0; n < shape.per_channel(); ++n) {
+        const int64_t i =
+            (n / shape.inner * shape.channels + channel) * shape.inner + n % shape.inner;
+        in_stages(terms, [&](const auto& stage) DN_LAMBDA {
+          const auto result = stage(i, k.row, 1);
+          if constexpr (!std::is_same_v<decltype(result), const Queued>) {
+            sum += result.first[0] * (result.second[0] * unit);
+          }
+        });
+      }
+    });
+    return sum;
+  }
+
+  __attribute__((cold)) void add_deferred_terms(Context& context) const {
+    const Shape& shape = args_.shape;
+    const double* const means =
+        args_.grad_means ? args_.grad_means + shape.channels : sums_.second(0);
+    const T* const x = static_cast<const T*>(args_.input);
+    T* const dx = static_cast<T*>(args_.grad_input);
+    run_tasks(context, partition_.tasks, [&](int task) {
+      for_each_block(share(shape.channels, partition_.tasks, task), [&](Range block) {
+        Block<double> mean, invstd, weight;
+        load_channels(args_.mean, block, mean);
+        load_channels(args_.variance, block, invstd);
+        load_channels(args_.weight, block, weight, 1);
+        for (int64_t c = 0; c < block.size(); ++c) invstd[c] = inverse_std(invstd[c], args_.eps);
+        for (int64_t row = 0; row < shape.outer; ++row) {
+          for (int64_t c = 0; c < block.size(); ++c) {
+            const double mean_g_xhat = means[block.begin + c];
+            if (!defers_term<A>(invstd[c], weight[c], mean_g_xhat)) continue;
+            const int64_t first = (row * shape.channels + block.begin + c) * shape.inner;
+            for (int64_t i = first; i < first + shape.inner; ++i) {
+              const double term =
+                  deferred_term(widen(x[i]), mean[c], invstd[c], weight[c], mean_g_xhat);
+              dx[i] = narrow<T>(static_cast<A>(widen(dx[i]) + term));
+            }
+          }
+        }
+      });
+    });
   }
 
   const BatchNormBackward& args_;
   const Partition partition_;
   const Table<A> table_;
-  PartialSums sums_;
+  const Formulas<A> formulas_;
+  const uint8_t* const bits_;
+  PartialSums sums_;  // finish() leaves each channel's mean of g * xhat in second(0).
+  mutable std::atomic<bool> any_deferred_ = false;
   bool streaming_;
 };
 

@@ -15,6 +15,7 @@ struct Deviations {
   using Element = T;
   using S = Simd<A>;
   static constexpr int kRows = 1;
+  static constexpr bool kStaged = false;
 
   const T* x;
 
@@ -28,11 +29,12 @@ struct Deviations {
   }
 };
 
-template <class T, Activation kAct, bool kResidual>
+template <class T, class Act, bool kResidual>
 struct Apply {
   using Element = T;
   using S = Simd<Compute<T>>;
   static constexpr int kRows = kShift + 1;
+  static constexpr bool kStaged = false;
   using Value = typename S::Value;
 
   const T *x, *residual;
@@ -55,9 +57,10 @@ struct Apply {
   template <class Count>
   DN_INLINE void operator()(int64_t index, const Value* k, Count count) const {
     const auto z = argument(index, k, count);
-    const auto result = activate<kAct, S>(z, slope);  // First, so that the gate is found once.
-    if constexpr (is_gated(kAct)) {
-      if (workspace) write_bits<S::kLanes>(workspace, index, S::to_bits(gate<kAct, S>(z)), count);
+    const auto result = Act::template value<S>(z, slope);  // First, so that the gate is found once.
+    if constexpr (Act::kGated) {
+      if (workspace)
+        write_bits<S::kLanes>(workspace, index, S::to_bits(Act::template gate<S>(z)), count);
     }
     S::store(y + index, result, count, streaming);
   }
@@ -65,12 +68,46 @@ struct Apply {
   DN_INLINE void pair(int64_t index, const Value* k0, const Value* k1) const {
     const auto z0 = argument(index, k0, PairPart<T, 0>{}),
                z1 = argument(index, k1, PairPart<T, 1>{});
-    const auto first = activate<kAct, S>(z0, slope), second = activate<kAct, S>(z1, slope);
-    if constexpr (is_gated(kAct)) {
-      const unsigned bits = S::template pair_to_bits<T>(gate<kAct, S>(z0), gate<kAct, S>(z1));
+    const auto first = Act::template value<S>(z0, slope),
+               second = Act::template value<S>(z1, slope);
+    if constexpr (Act::kGated) {
+      const unsigned bits =
+          S::template pair_to_bits<T>(Act::template gate<S>(z0), Act::template gate<S>(z1));
       if (workspace) write_bits<2 * S::kLanes>(workspace, index, bits, Full{});
     }
     S::store_pair(y + index, first, second, streaming);
+  }
+};
+
+// For every costly activation.
+template <class T>
+struct StagedApply {
+  using Element = T;
+  using S = Simd<Compute<T>>;
+  static constexpr int kRows = kShift + 1;
+  static constexpr bool kStaged = true;
+  using Value = typename S::Value;
+
+  FirstStage<T, false> first;
+  T* y;
+  bool streaming;
+  mutable const Value* results = nullptr;
+
+  DN_INLINE auto first_stage() const { return first; }
+  DN_INLINE StagedApply last_stage(const Value* queue) const {
+    return {first, y, streaming, queue};
+  }
+
+  DN_INLINE void prefetch(int64_t) const {}
+
+  template <class Count>
+  DN_INLINE void operator()(int64_t index, const Value*, Count count) const {
+    S::store(y + index, *results++, count, streaming);
+  }
+
+  DN_INLINE void pair(int64_t index, const Value*, const Value*) const {
+    S::store_pair(y + index, results[0], results[1], streaming);
+    results += 2;
   }
 };
 
@@ -82,7 +119,8 @@ class Forward final : public Phases {
   Forward(Context& context, const BatchNormForward& args)
       : args_(args),
         partition_(args.shape, context.threads, !args.mean.data && args.output),
-        x_(static_cast<const T*>(args.input)) {
+        x_(static_cast<const T*>(args.input)),
+        formulas_(args.activation) {
     const int64_t numel = args.shape.numel();
     const bool computes_stats = !args.mean.data;
     if (computes_stats) {
@@ -93,7 +131,8 @@ class Forward final : public Phases {
     streaming_ = args.output != args.input && args.output != args.residual &&
                  should_stream(args.output, numel * sizeof(T), context.threads);
     if (args.workspace) {
-      std::fill(args.workspace + numel / 8, args.workspace + workspace_bytes(numel), 0);
+      args.workspace[numel / 8] = 0;  // For the bits that belong to no element.
+      write(args.workspace + ceil_div(numel, 8), args.order_tag);
     }
     run_phases(context, partition_, *this, computes_stats, args.output);
   }
@@ -145,27 +184,27 @@ class Forward final : public Phases {
   }
 
   void map(const Streams& elements, std::optional<Lookahead> ahead) const override {
-    visit_activation(args_.activation, [&](auto tag) {
-      if constexpr (sizeof(T) > 1 || tag() <= Activation::kLeakyRelu) {
-        const Lookahead lookahead = ahead ? *ahead : Lookahead::near<T>(elements.count);
-        args_.residual ? apply<tag(), true>(elements, lookahead)
-                       : apply<tag(), false>(elements, lookahead);
+    const Lookahead lookahead = ahead ? *ahead : Lookahead::near<T>(elements.count);
+    const auto* const residual = static_cast<const T*>(args_.residual);
+    T* const y = static_cast<T*>(args_.output);
+    const auto run = [&](const auto& map) {
+      map_streams(map, partition_, table_, elements, lookahead);
+    };
+    Activations::visit(args_.activation, [&](auto act) {
+      using Act = decltype(act);
+      if constexpr (sizeof(T) == 1 && !Act::kTakesInt8) {
+        throw std::invalid_argument("this activation has no int8 kernel");
+      } else if constexpr (Act::kCostly) {
+        run(StagedApply<T>{{x_, residual, nullptr, formulas_.value}, y, streaming_});
+      } else if (const auto slope = static_cast<A>(args_.slope); residual) {
+        run(Apply<T, Act, true>{x_, residual, y, args_.workspace, slope, streaming_});
+      } else {
+        run(Apply<T, Act, false>{x_, residual, y, args_.workspace, slope, streaming_});
       }
     });
   }
 
  private:
-  template <Activation kAct, bool kResidual>
-  void apply(const Streams& elements, Lookahead ahead) const {
-    const Apply<T, kAct, kResidual> map{x_,
-                                        static_cast<const T*>(args_.residual),
-                                        static_cast<T*>(args_.output),
-                                        args_.workspace,
-                                        static_cast<A>(args_.slope),
-                                        streaming_};
-    map_streams(map, partition_, table_, elements, ahead);
-  }
-
   // Where the pivot was far from the mean, the variance cancels; and squares can overflow. Those
   // channels are summed again in double, around the mean that the first try found.
   void find_moments(Range channels, double* mean, double* variance) const {
@@ -209,6 +248,7 @@ class Forward final : public Phases {
   const BatchNormForward& args_;
   const Partition partition_;
   const T* const x_;
+  const Formulas<A> formulas_;
   Table<double> means_;
   PartialSums sums_;
   Table<A> table_;

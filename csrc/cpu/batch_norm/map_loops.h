@@ -3,7 +3,7 @@
 // They step through memory in aligned vectors whatever the shape, so stores can stream and
 // workspace bits fill whole bytes. Only the two ends of a run are partial.
 //
-// `Map` has Element, S, kRows and prefetch(index) as the Terms of sum_loops.h do, and an
+// `Map` has Element, S, kRows, kStaged and prefetch(index) as the Terms of sum_loops.h do, and an
 // operator()(index, coefficients, count) that writes a vector's results. If S has pairs,
 // pair(index, first part's coefficients, second part's) writes those of an aligned one.
 // Its `streaming` says whether the stores bypass the cache.
@@ -15,6 +15,7 @@ namespace dnnl_norm::cpu {
 
 // How much of one stream's plane is visited before the next stream's.
 inline constexpr int64_t kTurnBytes = 512;
+static_assert(2 * kStreams * kTurnBytes <= kQueueBytes, "a turn of half precision must fit");
 
 // Whether streams gain from taking turns. Where they lie whole pages apart, a load waits for the
 // other streams' stores, which only seem to be to the same place. With short turns, that can make a
@@ -69,7 +70,7 @@ DN_NOINLINE void map_edge(const Map& map, const Partition& partition, const Tabl
     if (partition.planar) count = std::min<int64_t>(count, (channel + 1) * shape.inner - column);
     const auto k = partition.planar ? straddling<Map>(table, channel, channel, 0)
                                     : from_column<Map>(table, column);
-    map(run.begin, k.row, count);
+    in_stages(map, [&](const auto& stage) DN_LAMBDA { stage(run.begin, k.row, count); });
     run.begin += count;
   }
 }
@@ -111,22 +112,26 @@ DN_NOINLINE void map_planes(const Map map, const Partition& partition, const Tab
     const Coefficients<S, Map::kRows> k(
         [&](int row) DN_LAMBDA { return S::broadcast(table.row(row)[channel]); });
     const auto one_vector = [&](const auto& coefficients) DN_LAMBDA {
-      int64_t shift = 0;
-      do {
-        map_vector(map, i + shift, ahead(i) + shift, coefficients);
-      } while ((shift += gap) < span);
+      in_stages(map, [&](const auto& stage) DN_LAMBDA {
+        int64_t shift = 0;
+        do {
+          map_vector(stage, i + shift, ahead(i) + shift, coefficients);
+        } while ((shift += gap) < span);
+      });
       i += S::kLanes;
     };
     if (S::kHasPairs && i % kPair && i + S::kLanes <= end) one_vector(k);
     const int64_t pairs_end = i + ((end - i) & -kPair);
     for (int64_t turn_end; i < pairs_end; i = turn_end) {
       turn_end = std::min(pairs_end, i + kTurn);
-      int64_t shift = 0;
-      do {
-        for (int64_t j = i; j < turn_end; j += kPair) {
-          map_pair(map, j + shift, ahead(j) + shift, ahead.split_prefetch, k, k);
-        }
-      } while ((shift += gap) < span);
+      in_stages(map, [&](const auto& stage) DN_LAMBDA {
+        int64_t shift = 0;
+        do {
+          for (int64_t j = i; j < turn_end; j += kPair) {
+            map_pair(stage, j + shift, ahead(j) + shift, ahead.split_prefetch, k, k);
+          }
+        } while ((shift += gap) < span);
+      });
     }
     if (i + S::kLanes <= end) one_vector(k);
     if (i < end) one_vector(straddling<Map>(table, channel, next, static_cast<int>(end - i)));
@@ -137,20 +142,32 @@ DN_NOINLINE void map_planes(const Map map, const Partition& partition, const Tab
 template <class Map, class A>
 DN_NOINLINE void map_columns(const Map map, int64_t period, const Table<A> table,
                              const Streams streams, const int64_t ahead) {
-  constexpr int kLanes = Map::S::kLanes;
-  const auto [run, count, gap] = streams;
-  // A row's last pair may run into the next row, as the table does.
-  int64_t i = run.begin, column = i % period;
-  for (; i + 2 * kLanes <= run.end; i += 2 * kLanes) {
-    const auto first = of_pair<Map, 0>(table, column), second = of_pair<Map, 1>(table, column);
-    for (int64_t j = i; j < i + count * gap; j += gap) {
-      map_pair(map, j, j + ahead, /*split_prefetch=*/false, first, second);
+  constexpr int kPair = 2 * Map::S::kLanes;
+  const Range run = streams.first;
+  const int64_t gap = streams.gap, span = streams.count * gap;
+  const int64_t pairs_end = run.begin + (run.size() & -kPair);
+  const int64_t stretch = Map::kStaged ? kMaxBundle * kPair : run.size();
+  int64_t column = run.begin % period;
+  for (int64_t from = run.begin; from < pairs_end; from += stretch) {
+    const int64_t first_column = column, end = std::min(pairs_end, from + stretch);
+    in_stages(map, [&](const auto& stage) DN_LAMBDA {
+      column = first_column;
+      // A row's last pair may run into the next row, as the table does.
+      for (int64_t i = from; i < end; i += kPair) {
+        const auto first = of_pair<Map, 0>(table, column), second = of_pair<Map, 1>(table, column);
+        for (int64_t j = i; j < i + span; j += gap) {
+          map_pair(stage, j, j + ahead, /*split_prefetch=*/false, first, second);
+        }
+        for (column += kPair; column >= period;) column -= period;
+      }
+    });
+  }
+  if (kPair <= kMaxLanes || pairs_end == run.end) return;  // Runs are multiples of kMaxLanes.
+  in_stages(map, [&](const auto& stage) DN_LAMBDA {
+    for (int64_t j = pairs_end; j < pairs_end + span; j += gap) {
+      map_vector(stage, j, j + ahead, from_column<Map>(table, column));
     }
-    for (column += 2 * kLanes; column >= period;) column -= period;
-  }
-  for (int64_t j = i; i < run.end && j < i + count * gap; j += gap) {
-    map_vector(map, j, j + ahead, from_column<Map>(table, column));
-  }
+  });
 }
 
 template <class Map, class A>

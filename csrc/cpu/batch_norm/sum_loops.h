@@ -2,11 +2,11 @@
 //
 // `Terms` has Element, the tensors' type; S, its Simd; kRows, how many table rows it reads;
 // prefetch(index); and operator()(index, coefficients, count), which returns the TwoValues (u, v)
-// for a vector.
+// for a vector. If kStaged, it has stages too (stages.h).
 #pragma once
 
 #include "cpu/batch_norm/channels.h"
-#include "cpu/simd/simd.h"
+#include "cpu/batch_norm/stages.h"
 
 namespace dnnl_norm::cpu {
 
@@ -18,6 +18,8 @@ struct TwoValues {
     first += terms.first;
     second = S::fma(terms.first, terms.second, second);
   }
+
+  DN_INLINE void add(Queued) {}
 
   DN_INLINE TwoValues operator+(const TwoValues& other) const {
     return {first + other.first, second + other.second};
@@ -71,32 +73,36 @@ DN_NOINLINE void sum_planes(const Terms terms, const Partition& partition, const
       const Coefficients<S, Terms::kRows> k(
           [&](int index) DN_LAMBDA { return S::broadcast(table.row(index)[channel]); });
       const int64_t first = start + channel * inner + piece.begin;
-      const auto add = [&](TwoValues<S>& sum, int64_t index) DN_LAMBDA {
+      const auto add = [&](const auto& stage, TwoValues<S>& sum, int64_t index) DN_LAMBDA {
         S::template for_each_part<T>([&](auto part)
-                                         DN_LAMBDA { sum.add(terms(index, k.row, part)); });
+                                         DN_LAMBDA { sum.add(stage(index, k.row, part)); });
       };
       TwoValues<S> streams[kStreams];
       for (int64_t j = 0; j < length; j += kStep) {
-        if (!(j & prefetch_mask)) {
+        in_stages(terms, [&](const auto& stage) DN_LAMBDA {
+          if (!(j & prefetch_mask)) {
 #pragma GCC unroll 4
-          for (int n = 0; n < kStreams; ++n) terms.prefetch(ahead(first + j) + n * gap_ahead);
-        }
+            for (int n = 0; n < kStreams; ++n) stage.prefetch(ahead(first + j) + n * gap_ahead);
+          }
 #pragma GCC unroll 4
-        for (int n = 0; n < kStreams; ++n) add(streams[n], first + j + n * gap);
-      }
-      TwoValues<S> sum = (streams[0] + streams[1]) + (streams[2] + streams[3]);
-      for (int64_t j = kStreams * length; j < whole; j += kStep) {
-        terms.prefetch(ahead(first + j));
-        add(sum, first + j);
-      }
-      // A plane holds at least one step, so the last one can overlap what came before.
-      for (int64_t n = 0; whole < piece.size() && n < count; ++n) {
-        terms.prefetch(ahead(first + whole) + n * period);
-        const int64_t last = first + n * period + piece.size() - kStep;
-        S::template for_each_part<T>([&](auto part) DN_LAMBDA {
-          sum.add(terms(last, k.row, part).only(S::from_bits(tail_bits, part)));
+          for (int n = 0; n < kStreams; ++n) add(stage, streams[n], first + j + n * gap);
         });
       }
+      TwoValues<S> sum = (streams[0] + streams[1]) + (streams[2] + streams[3]);
+      in_stages(terms, [&](const auto& stage) DN_LAMBDA {
+        for (int64_t j = kStreams * length; j < whole; j += kStep) {
+          stage.prefetch(ahead(first + j));
+          add(stage, sum, first + j);
+        }
+        // A plane holds at least one step, so the last one can overlap what came before.
+        for (int64_t n = 0; whole < piece.size() && n < count; ++n) {
+          stage.prefetch(ahead(first + whole) + n * period);
+          const int64_t last = first + n * period + piece.size() - kStep;
+          S::template for_each_part<T>([&](auto part) DN_LAMBDA {
+            sum.add(stage(last, k.row, part).only(S::from_bits(tail_bits, part)));
+          });
+        }
+      });
       auto& total = totals[channel - channels.begin];
       if (row > rows.begin) sum = sum + TwoValues<S>{total.first, total.second};
       total = {sum.first, sum.second};
@@ -173,36 +179,47 @@ DN_NOINLINE void sum_rows(const Terms terms, const Table<A> table, ColumnSums<A>
   constexpr bool kPairs = kCount > 1 && S::kHasPairs;
   constexpr int kLine = 64 / sizeof(T), kStep = S::kLanes << kPairs;
   // The new sums for a part of the columns from `j` on. The old ones are kept at `place`.
-  const auto added = [&](int64_t start, int64_t j, int64_t place, auto part) DN_LAMBDA {
+  const auto added = [&](const auto& stage, int64_t start, int64_t j, int64_t place,
+                         auto part) DN_LAMBDA {
     const Coefficients<S, Terms::kRows> k(
         [&](int row) DN_LAMBDA { return S::load(table.row(row) + columns.begin + j, part); });
     TwoValues<S> both{S::load(sums.recent[0] + place), S::load(sums.recent[1] + place)};
 #pragma GCC unroll 4
-    for (int n = 0; n < kCount; ++n) both.add(terms(start + n * walk.gap + j, k.row, part));
+    for (int n = 0; n < kCount; ++n) both.add(stage(start + n * walk.gap + j, k.row, part));
     return both;
   };
-  const auto add_vector = [&](int64_t start, int64_t j, auto count)
-                              DN_LAMBDA { sums.keep(j, added(start, j, j, count), count); };
+  const auto add_vector = [&](const auto& stage, int64_t start, int64_t j, auto count)
+                              DN_LAMBDA { sums.keep(j, added(stage, start, j, j, count), count); };
   const int64_t steps_end = columns.size() & -kStep, whole = columns.size() & -S::kLanes;
+  const int rest = static_cast<int>(columns.size() - whole);
+  // A lone row needs several steps to fill a bundle.
+  const int64_t stretch = Terms::kStaged ? 2 * kMaxBundle / kCount * kStep : steps_end;
   for (int64_t start = walk.starts.begin; start < walk.starts.end; start += walk.period) {
     int64_t later = start + walk.ahead;
     if (later >= walk.streams_end) later += (kCount - 1) * walk.gap;
-    for (int64_t j = 0; j < steps_end; j += kStep) {
-      if (j % kLine == 0) {
+    for (int64_t from = 0; from < steps_end; from += stretch) {
+      in_stages(terms, [&](const auto& stage) DN_LAMBDA {
+        for (int64_t j = from; j < std::min(steps_end, from + stretch); j += kStep) {
+          if (j % kLine == 0) {
 #pragma GCC unroll 4
-        for (int n = 0; n < kCount; ++n) terms.prefetch(later + n * walk.gap + j);
-      }
-      if constexpr (kPairs) {  // Both are found before either is stored, so that they share loads.
-        const TwoValues<S> first = added(start, j, j, PairPart<T, 0>{});
-        const TwoValues<S> second = added(start, j, j + S::kLanes, PairPart<T, 1>{});
-        sums.keep(j, first, Full{});
-        sums.keep(j + S::kLanes, second, Full{});
-      } else {
-        add_vector(start, j, Full{});
-      }
+            for (int n = 0; n < kCount; ++n) stage.prefetch(later + n * walk.gap + j);
+          }
+          if constexpr (kPairs) {  // Both are found before either is stored, to share their loads.
+            const TwoValues<S> first = added(stage, start, j, j, PairPart<T, 0>{});
+            const TwoValues<S> second = added(stage, start, j, j + S::kLanes, PairPart<T, 1>{});
+            sums.keep(j, first, Full{});
+            sums.keep(j + S::kLanes, second, Full{});
+          } else {
+            add_vector(stage, start, j, Full{});
+          }
+        }
+      });
     }
-    if (kPairs && steps_end < whole) add_vector(start, steps_end, Full{});
-    if (whole < columns.size()) add_vector(start, whole, static_cast<int>(columns.size() - whole));
+    if (steps_end == columns.size()) continue;
+    in_stages(terms, [&](const auto& stage) DN_LAMBDA {
+      if (kPairs && steps_end < whole) add_vector(stage, start, steps_end, Full{});
+      if (rest) add_vector(stage, start, whole, rest);
+    });
   }
 }
 

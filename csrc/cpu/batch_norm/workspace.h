@@ -1,11 +1,16 @@
-// The workspace: bit i belongs to element i in memory order.
+// Reading and writing the workspace's bits. common/workspace.h has their format.
 #pragma once
 
+#include "common/backend.h"
 #include "cpu/simd/vector.h"
 
 namespace dnnl_norm::cpu {
 
-// The bits from `index` on, at least 25 of them. The workspace's padding makes that safe.
+// The workspace itself if its bits are in this order, and else a copy whose bits are.
+const uint8_t* bits_in_order(Context& context, const uint8_t* workspace, const AxisOrder& order,
+                             int64_t numel);
+
+// The bits from `index` on, at least 25 of them. The workspace's tag makes that safe.
 DN_INLINE unsigned read_bits(const uint8_t* workspace, int64_t index) {
   return read<uint32_t>(workspace + (index >> 3)) >> (index & 7);
 }

@@ -50,12 +50,21 @@ struct Bundle {
       cpu::prefetch(array, index + line);
   }
 
-  friend DN_INLINE Bundle operator+(const Bundle& a, const Bundle& b) {
-    return make([&](int n) DN_LAMBDA { return a.part[n] + b.part[n]; });
-  }
+#define DN_BUNDLE_OPERATOR(op)                                                            \
+  friend DN_INLINE Bundle operator op(const Bundle& a, const Bundle& b) {                 \
+    return make([&](int n) DN_LAMBDA { return a.part[n] op b.part[n]; });                 \
+  }                                                                                       \
+  friend DN_INLINE Bundle operator op(const Bundle& a, A b) { return a op broadcast(b); } \
+  friend DN_INLINE Bundle operator op(A a, const Bundle& b) { return broadcast(a) op b; }
 
-  friend DN_INLINE Bundle operator*(const Bundle& a, const Bundle& b) {
-    return make([&](int n) DN_LAMBDA { return a.part[n] * b.part[n]; });
+  DN_BUNDLE_OPERATOR(+)
+  DN_BUNDLE_OPERATOR(-)
+  DN_BUNDLE_OPERATOR(*)
+  DN_BUNDLE_OPERATOR(/)
+#undef DN_BUNDLE_OPERATOR
+
+  DN_INLINE Bundle operator-() const {
+    return make([&](int n) DN_LAMBDA { return -part[n]; });
   }
 
   friend DN_INLINE Bundle fma(const Bundle& a, const Bundle& b, const Bundle& c) {

@@ -44,6 +44,10 @@ struct SplitExponent {
   }
 
   DN_INLINE typename M::Value exp() const { return exp_series<M, 0>(rest) * power; }
+
+  DN_INLINE typename M::Value expm1() const {
+    return M::fma(exp_series<M, 1>(rest) * rest, power, power - typename M::Scalar(1));
+  }
 };
 
 }  // namespace dnnl_norm::cpu

@@ -41,9 +41,6 @@ namespace dnnl_norm::cpu {
 using Isa = DN_ISA;
 inline constexpr int kVectorBytes = Isa::kVectorBytes;
 
-template <class M>
-struct SplitExponent;
-
 // `I` is a parameter so that the operations on pairs need to exist only where they are used.
 template <class A, class I = Isa>
 struct Simd {
@@ -168,8 +165,6 @@ struct Simd {
   static DN_INLINE Value fma(Value a, Value b, Value c) { return I::fma(a, b, c); }
   static DN_INLINE Value sqrt(Value x) { return I::sqrt(x); }
   static DN_INLINE Value rough_rsqrt(Value x) { return I::rough_rsqrt(x); }
-
-  static DN_INLINE Value exp(Value x) { return SplitExponent<Simd>(x).exp(); }
 
   // Adding this to a small number rounds it, and leaves the integer in the low bits.
   static constexpr A kRounder = A(1.5) * A(Word{1} << kMantissaBits);

@@ -1,4 +1,4 @@
-// BatchNorm's apply phase. Element i's workspace bit is bit i % 8 of byte i / 8.
+// BatchNorm's apply phase.
 #include "cuda/batch_norm/channel.cuh"
 #include "cuda/batch_norm/walk.cuh"
 #include "cuda/phases.cuh"
@@ -6,33 +6,25 @@
 namespace dnnl_norm::gpu {
 namespace {
 
-// Returns the workspace bits.
-template <Activation kAct, class A, int kCount>
-DN_DEVICE unsigned activate_lanes(A (&z)[kCount], A slope) {
-  unsigned bits = 0;
-#pragma unroll
-  for (int lane = 0; lane < kCount; ++lane) {
-    if constexpr (is_gated(kAct)) {
-      if (gate<kAct, ScalarMath<A>>(z[lane])) bits |= 1u << lane;
-    }
-    z[lane] = activate<kAct, ScalarMath<A>>(z[lane], slope);
-  }
-  return bits;
-}
-
-// A branch that all threads take alike costs little, and saves compiling a kernel per activation.
+// Returns the workspace bits. A branch that all threads take alike costs little, and saves
+// compiling a kernel per activation.
 template <class T, class A, int kCount>
 DN_DEVICE unsigned activate_pack(Activation activation, A (&z)[kCount], A slope) {
-  if (activation == Activation::kRelu) return activate_lanes<Activation::kRelu>(z, slope);
-  if (activation == Activation::kNone) return 0;
-  if constexpr (!std::is_same_v<T, int8_t>) {
-    if (activation == Activation::kRelu6) return activate_lanes<Activation::kRelu6>(z, slope);
-    if (activation == Activation::kSilu) return activate_lanes<Activation::kSilu>(z, slope);
-    if (activation == Activation::kHardswish) {
-      return activate_lanes<Activation::kHardswish>(z, slope);
+  using M = ScalarMath<A>;
+  unsigned bits = 0;
+  Activations::visit(activation, [&](auto act) {
+    using Act = decltype(act);
+    if constexpr (sizeof(T) > 1 || Act::kTakesInt8) {
+#pragma unroll
+      for (int lane = 0; lane < kCount; ++lane) {
+        if constexpr (Act::kGated) {
+          if (Act::template gate<M>(z[lane])) bits |= 1u << lane;
+        }
+        z[lane] = Act::template value<M>(z[lane], slope);
+      }
     }
-  }
-  return activate_lanes<Activation::kLeakyRelu>(z, slope);
+  });
+  return bits;
 }
 
 // The whole warp must call this, since an octet's bits may be spread over neighbouring threads.
@@ -88,8 +80,9 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks<T>)
     }
   }
 
-  if (args.workspace && blockIdx.x == 0 && threadIdx.x < kWorkspacePadding) {
-    args.workspace[workspace_bytes(plan.numel) - 1 - threadIdx.x] = 0;
+  if (args.workspace && blockIdx.x == 0 && threadIdx.x < kTagBytes) {
+    args.workspace[ceil_div(plan.numel, 8) + threadIdx.x] =
+        static_cast<uint8_t>(args.order_tag >> 8 * threadIdx.x);
   }
   if (args.stats) copy_stats(args);
 }
@@ -115,6 +108,8 @@ void apply(const Device& device, const BatchNormForward& args) {
     const Grid grid{ceil_div(args.shape.channels, kThreads), kThreads};
     if (args.stats) device.launch("copy of statistics", copy_stats_kernel, grid, args);
   } else if (args.dtype == DType::kInt8) {
+    if (!takes_int8(args.activation))
+      throw std::invalid_argument("this activation has no int8 kernel");
     launch_apply<int8_t>(device, args);
   } else {
     visit_float_type(args.dtype, [&](auto x) { launch_apply<decltype(x)>(device, args); });

@@ -9,6 +9,24 @@ namespace dnnl_norm::gpu {
 // Of each tensor. Backward reads at least two, so four loads are in flight.
 inline constexpr int kGradientPacks = 2;
 
+// Whether the workspace's bits are in another order than the tensors' elements.
+DN_DEVICE bool is_reordered(const Plan& plan, const BatchNormBackward& args) {
+  return args.workspace && read_tag(args.workspace, plan.numel) != args.order.tag;
+}
+
+// The byte that a workspace in the tensors' order would hold for the pack at `spot`.
+DN_DEVICE unsigned gather_bits(const Plan& plan, const BatchNormBackward& args, const Spot& spot) {
+  const uint64_t tag = read_tag(args.workspace, plan.numel);
+  unsigned bits = 0;
+#pragma unroll 1
+  for (int lane = 0; lane < spot.size; ++lane) {
+    const uint64_t index = spot.index + lane, from = args.order.position(index, tag);
+    if (from >= static_cast<uint64_t>(plan.numel)) continue;
+    bits |= (args.workspace[from / kOctet] >> from % kOctet & 1u) << index % kOctet;
+  }
+  return bits;
+}
+
 // A walk's next packs of everything that backward reads.
 template <class Walk, bool kSmooth>
 class GradientBatch : public Batch<Walk, kGradientPacks> {
@@ -18,7 +36,7 @@ class GradientBatch : public Batch<Walk, kGradientPacks> {
   using M = ScalarMath<A>;
 
  public:
-  DN_DEVICE GradientBatch(Walk& walk, const BatchNormBackward& args)
+  DN_DEVICE GradientBatch(Walk& walk, const BatchNormBackward& args, bool reordered)
       : Base(walk),
         activation_(args.activation),
         x_{args.input},
@@ -27,8 +45,14 @@ class GradientBatch : public Batch<Walk, kGradientPacks> {
 #pragma unroll
     for (int i = 0; i < kGradientPacks; ++i) {
       const Spot& spot = this->spots[i];
-      const bool stored = !kSmooth && activation_ != Activation::kNone && spot.size != 0;
+      const bool stored = !kSmooth && activation_ != kIdentity && spot.size != 0;
       octet_bits_[i] = stored ? args.workspace[static_cast<uint64_t>(spot.index) / kOctet] : 0xff;
+    }
+    if (!kSmooth && reordered) {
+#pragma unroll
+      for (int i = 0; i < kGradientPacks; ++i) {
+        octet_bits_[i] = gather_bits(walk.plan, args, this->spots[i]);
+      }
     }
     this->load(x_, dy_, residual_);
   }
@@ -39,31 +63,33 @@ class GradientBatch : public Batch<Walk, kGradientPacks> {
   template <class GetAffine>
   DN_DEVICE void gradient(int i, A slope, GetAffine affine, A (&g)[kLanes<T>]) const {
     if constexpr (kSmooth) {
-      activation_ == Activation::kSilu ? smooth<Activation::kSilu>(i, affine, g)
-                                       : smooth<Activation::kHardswish>(i, affine, g);
+      A z[kLanes<T>];
+#pragma unroll
+      for (int lane = 0; lane < kLanes<T>; ++lane) {
+        z[lane] = normalize(x(i, lane), affine(lane)) + residual_.packs[i][lane];
+        g[lane] = dy_.packs[i][lane];
+      }
+      Activations::visit(activation_, [&](auto act) {
+        using Act = decltype(act);
+        if constexpr (Act::kSmooth) {
+#pragma unroll
+          for (int lane = 0; lane < kLanes<T>; ++lane)
+            g[lane] = Act::template gradient<M>(g[lane], z[lane]);
+        }
+      });
     } else {
-      // No activation is a ReLU whose gates are all open.
-      activation_ == Activation::kLeakyRelu ? gated<Activation::kLeakyRelu>(i, slope, g)
-                                            : gated<Activation::kRelu>(i, slope, g);
+      // The identity's gates are all open.
+      leaks(activation_) ? gated<true>(i, slope, g) : gated<false>(i, slope, g);
     }
   }
 
  private:
-  template <Activation kAct>
+  template <bool kLeaks>
   DN_DEVICE void gated(int i, A slope, A (&g)[kLanes<T>]) const {
     const unsigned bits = octet_bits_[i] >> threadIdx.x * kLanes<T> % kOctet;
 #pragma unroll
     for (int lane = 0; lane < kLanes<T>; ++lane) {
-      g[lane] = gated_gradient<kAct, M>(dy_.packs[i][lane], bits & 1u << lane, slope);
-    }
-  }
-
-  template <Activation kAct, class GetAffine>
-  DN_DEVICE void smooth(int i, GetAffine affine, A (&g)[kLanes<T>]) const {
-#pragma unroll
-    for (int lane = 0; lane < kLanes<T>; ++lane) {
-      const A z = normalize(x(i, lane), affine(lane)) + residual_.packs[i][lane];
-      g[lane] = smooth_gradient<kAct, M>(dy_.packs[i][lane], z);
+      g[lane] = gated_gradient<kLeaks, M>(dy_.packs[i][lane], bits & 1u << lane, slope);
     }
   }
 

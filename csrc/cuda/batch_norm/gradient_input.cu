@@ -9,7 +9,38 @@ template <class A>
 struct Coefficients {
   Affine<A> affine;
   Correction<A> correction;
+  bool deferred;
 };
+
+// If any of the thread's channels has such a term, it goes over its own packs again.
+template <class Walk, class T = typename Walk::Element>
+DN_DEVICE void add_deferred_terms(const Plan& plan, const BatchNormBackward& args) {
+  using A = Compute<T>;
+  const T* const x = static_cast<const T*>(args.input);
+  T* const dx = static_cast<T*>(args.grad_input);
+  Walk walk(plan);
+  const typename Walk::template Lanes<Coefficients<A>> lanes(walk,
+                                                             shared_memory<Coefficients<A>>());
+  bool any = false;
+#pragma unroll
+  for (int lane = 0; lane < kLanes<T>; ++lane) {  // In the block's own channels, or the following.
+    any |= lanes.at({0, 0, ~0u}, lane).deferred | lanes.at({0, 0, 0}, lane).deferred;
+  }
+  if (!any) return;
+#pragma unroll 1
+  for (int pass = 0; pass < walk.passes; ++pass) {
+    const Spot spot = walk.next();
+#pragma unroll 1
+    for (int64_t i = spot.index; i < spot.index + spot.size; ++i) {
+      const int64_t index = i / plan.shape.inner % plan.shape.channels;
+      const double mean_g_xhat = args.grad_means[plan.shape.channels + index];
+      const Channel c(args, index);
+      if (!defers_term<A>(c.invstd, c.weight, mean_g_xhat)) continue;
+      const double term = deferred_term(to_compute(x[i]), c.mean, c.invstd, c.weight, mean_g_xhat);
+      dx[i] = from_compute<T>(static_cast<A>(to_compute(dx[i]) + term));
+    }
+  }
+}
 
 // Without `args.grad_means`, the statistics are constants.
 template <class Walk, bool kSmooth, class T = typename Walk::Element>
@@ -17,16 +48,18 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks<T, kSmooth>)
     input_kernel(const Plan plan, const BatchNormBackward args, const Compute<T> slope) {
   using A = Compute<T>;
   Walk walk(plan);
+  const bool reordered = !kSmooth && is_reordered(plan, args);
   const auto lanes = per_lane(walk, shared_memory<Coefficients<A>>(), [&](int64_t index) {
     const double mean_g = args.grad_means ? args.grad_means[index] : 0;
     const double mean_g_xhat = args.grad_means ? args.grad_means[plan.shape.channels + index] : 0;
     const Channel c(args, index);
     return Coefficients<A>{c.affine<A>(),
-                           make_correction<A>(c.mean, c.invstd, c.weight, mean_g, mean_g_xhat)};
+                           make_correction<A>(c.mean, c.invstd, c.weight, mean_g, mean_g_xhat),
+                           defers_term<A>(c.invstd, c.weight, mean_g_xhat)};
   });
 
   for (int pass = 0; pass < walk.passes; pass += kGradientPacks) {
-    const GradientBatch<Walk, kSmooth> batch(walk, args);
+    const GradientBatch<Walk, kSmooth> batch(walk, args, reordered);
 #pragma unroll
     for (int i = 0; i < kGradientPacks; ++i) {
       const Spot& spot = batch.spots[i];
@@ -39,7 +72,7 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks<T, kSmooth>)
         for (int lane = 0; lane < kLanes<T>; ++lane) {
           const Coefficients<A> c = lanes.at(spot, lane);
           const A centered = batch.x(i, lane) - c.affine.center;
-          const A correction = fused(centered, c.correction.tilt, c.correction.offset);
+          const A correction = fused(centered, c.correction.centered_scale, c.correction.offset);
           g[lane] = fused(g[lane], c.affine.scale, correction);
         }
       } else {
@@ -49,6 +82,7 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks<T, kSmooth>)
       batch.store(args.grad_input, i, Pack<T>(g));
     }
   }
+  add_deferred_terms<Walk>(plan, args);
 }
 
 template <class T, bool kSmooth>

@@ -6,7 +6,23 @@
 namespace dnnl_norm::gpu {
 namespace {
 
-// Of g, and of g * (x - center).
+// A power of two near the inverse standard deviation. Deviations in this unit keep their digits,
+// and their products with the gradient are of the gradient's own size.
+template <class A>
+DN_DEVICE A deviation_unit(double variance, double eps) {
+  const int exponent = static_cast<int>(bit_cast<uint64_t>(variance + eps) >> 52 & 0x7ff) - 1023;
+  constexpr int kMost = sizeof(A) == 4 ? 126 : 1022;
+  const int power = max(-kMost, min(-exponent / 2, kMost));
+  return static_cast<A>(bit_cast<double>(static_cast<uint64_t>(power + 1023) << 52));
+}
+
+template <class A>
+struct Centering {
+  Affine<A> affine;  // Only a smooth activation needs more than the center.
+  A unit;
+};
+
+// Of g, and of g * (x - center) * unit.
 template <class A>
 struct alignas(2 * sizeof(A)) Sums {
   using Scalar = A;
@@ -26,7 +42,8 @@ struct SaveSums {
   DN_DEVICE void operator()(int64_t channel, const Sums<double>& sums) const {
     const ChannelValue m(mean, channel), v(variance, channel);
     const double normalized =
-        normalized_sum<A>(sums.plain, sums.centered, m.value(), inverse_std(v.value(), eps));
+        normalized_sum<A>(sums.plain, sums.centered, m.value(), inverse_std(v.value(), eps),
+                          deviation_unit<A>(v.value(), eps));
     write_channel(grad_bias, channel, sums.plain);
     write_channel(grad_weight, channel, normalized);
     if (!grad_means) return;
@@ -46,25 +63,30 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks<T, kSmooth>)
   using A = Compute<T>;
   Walk walk(plan);
   auto* table =
-      reinterpret_cast<Affine<A>*>(shared_memory<char>() + SumsReduction<Walk>::kSharedBytes);
-  const auto affine = per_lane(walk, table, [&](int64_t channel) {
-    if (kSmooth) return Channel(args, channel).affine<A>();
-    return Affine<A>{static_cast<A>(ChannelValue(args.mean, channel).value()), 0, 0};
+      reinterpret_cast<Centering<A>*>(shared_memory<char>() + SumsReduction<Walk>::kSharedBytes);
+  const bool reordered = !kSmooth && is_reordered(plan, args);
+  const auto lanes = per_lane(walk, table, [&](int64_t channel) {
+    const ChannelValue mean(args.mean, channel), variance(args.variance, channel);
+    const A unit = deviation_unit<A>(variance.value(), args.eps);
+    if (kSmooth) return Centering<A>{Channel(args, channel).affine<A>(), unit};
+    return Centering<A>{{static_cast<A>(mean.value()), 0, 0}, unit};
   });
 
   Sums<A> sums[kLanes<T>] = {};
   for (int pass = 0; pass < walk.passes; pass += kGradientPacks) {
-    const GradientBatch<Walk, kSmooth> batch(walk, args);
+    const GradientBatch<Walk, kSmooth> batch(walk, args, reordered);
     A g[kGradientPacks][kLanes<T>];
 #pragma unroll
     for (int i = 0; i < kGradientPacks; ++i) {
-      batch.gradient(i, slope, [&](int lane) { return affine.at(batch.spots[i], lane); }, g[i]);
+      batch.gradient(
+          i, slope, [&](int lane) { return lanes.at(batch.spots[i], lane).affine; }, g[i]);
     }
     batch.for_each_counted(plan, [&](int i, const Spot& spot) {
 #pragma unroll
       for (int lane = 0; lane < kLanes<T>; ++lane) {
         if (!spot.counts(lane)) continue;
-        const A centered = batch.x(i, lane) - affine.at(spot, lane).center;
+        const Centering<A> c = lanes.at(spot, lane);
+        const A centered = (batch.x(i, lane) - c.affine.center) * c.unit;
         sums[lane].plain += g[i][lane];
         sums[lane].centered = fused(g[i][lane], centered, sums[lane].centered);
       }
@@ -89,7 +111,7 @@ void launch_sums(const Device& device, const BatchNormBackward& args, double* gr
     using Walk = typename decltype(tag)::type;
     const auto kernel = sums_kernel<Walk, kSmooth>;
     const size_t shared =
-        SumsReduction<Walk>::kSharedBytes + Walk::entries(plan) * sizeof(Affine<A>);
+        SumsReduction<Walk>::kSharedBytes + Walk::entries(plan) * sizeof(Centering<A>);
     const Grid grid = fill_gpu(device, plan, kernel, shared);
     const SumsReduction<Walk> reduction(device, plan, save);
     device.launch("BatchNorm gradient sums", kernel, grid, plan, args, static_cast<A>(args.slope),

@@ -3,9 +3,14 @@
 
 #include <string_view>
 
-#include "ops/tensors.h"
+#include "ops/tensor.h"
 
 namespace dnnl_norm {
+
+// The arguments that all of LRN's schemas share.
+inline constexpr const char* kLrnSchema =
+    "Tensor input, int size, float alpha=0.0001, float beta=0.75, float k=1.0, "
+    "int algorithm=2815, str convention=\"torch\"";
 
 // The checked arguments of an LRN call.
 struct LrnWindow {

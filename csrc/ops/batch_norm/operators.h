@@ -1,22 +1,15 @@
-// BatchNorm's kernel operators. schemas.cpp describes their arguments.
+// The kernel operators that the autograd function calls. Their schemas stand beside their code.
+//
+// `stats` is (2, C): means, then biased variances. With `for_backward`, the forward operators
+// return it and the workspace; without, both are empty.
 #pragma once
 
 #include <array>
-#include <string_view>
 #include <tuple>
 
-#include "common/activation.h"
-#include "ops/tensors.h"
+#include "ops/batch_norm/transform.h"
 
 namespace dnnl_norm {
-
-using ActivationName = std::optional<std::string_view>;
-
-Activation parse_activation(ActivationName name);
-ActivationName activation_name(Activation activation);
-
-// Checks that `input` has a channel axis.
-void check_batch_norm_rank(const Tensor& input);
 
 std::tuple<Tensor, Tensor, Tensor> batch_norm_forward(
     const Tensor& input, const OptionalTensor& mean, const OptionalTensor& variance,
@@ -40,5 +33,11 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> batch_norm_backward(
     const OptionalTensor& residual, double eps, ActivationName activation, double slope,
     bool frozen, const OptionalTensor& grad_means, std::array<bool, 4> wanted,
     at::IntArrayRef strides);
+
+std::tuple<Tensor, Tensor, Tensor> batch_norm_backward_into(
+    const Tensor& grad_input, const Tensor& grad_output, const OptionalTensor& input,
+    const Tensor& stats, const OptionalTensor& workspace, const OptionalTensor& weight,
+    const OptionalTensor& bias, const OptionalTensor& residual, double eps,
+    ActivationName activation, double slope, bool frozen, std::array<bool, 3> wanted);
 
 }  // namespace dnnl_norm

@@ -1,12 +1,11 @@
 // The differentiable lrn operator.
-#include "ops/lrn.h"
-
 #include <ATen/TensorOperators.h>
 #include <ATen/ops/constant_pad_nd.h>
 #include <torch/csrc/autograd/custom_function.h>
-#include <torch/library.h>
 
-#include "autograd/dispatch.h"
+#include "ops/dispatch.h"
+#include "ops/lrn/operators.h"
+#include "ops/registration.h"
 
 namespace dnnl_norm {
 namespace {
@@ -83,6 +82,11 @@ Tensor lrn(const Tensor& input, int64_t size, double alpha, double beta, double 
 
 }  // namespace
 
-TORCH_LIBRARY_IMPL(dnnl_norm, CompositeImplicitAutograd, m) { m.impl("lrn", lrn); }
+TORCH_LIBRARY_FRAGMENT(dnnl_norm, m) {
+  define(m, std::string("lrn(") + kLrnSchema + ") -> Tensor", Use::kAnywhere);
+  m.impl("lrn", torch::dispatch(c10::DispatchKey::CompositeImplicitAutograd, lrn));
+  // A traced graph holds this one, and may be differentiated.
+  m.impl("_lrn_forward", torch::dispatch(c10::DispatchKey::Autograd, lrn));
+}
 
 }  // namespace dnnl_norm

@@ -1,10 +1,12 @@
-#include "ops/lrn.h"
-
-#include <torch/library.h>
+#include "ops/lrn/operators.h"
 
 #include <algorithm>
 
 #include "ops/context.h"
+#include "ops/kernel_arguments.h"
+#include "ops/layout.h"
+#include "ops/overlap.h"
+#include "ops/registration.h"
 
 namespace dnnl_norm {
 namespace {
@@ -87,12 +89,6 @@ void lrn_into(const Tensor& result, const OptionalTensor& grad_output, const Ten
   run(result, or_undefined(grad_output), input, window);
 }
 
-void register_kernels(torch::Library& m) {
-  m.impl("_lrn_forward", lrn_forward);
-  m.impl("_lrn_backward", lrn_backward);
-  m.impl("_lrn_into", lrn_into);
-}
-
 }  // namespace
 
 LrnWindow::LrnWindow(const Tensor& input, int64_t size, double alpha, double beta, double k,
@@ -130,8 +126,14 @@ Tensor lrn_backward(const Tensor& grad_output, const Tensor& input, int64_t size
   return run_into_new(grad_output, input, {input, size, alpha, beta, k, algorithm, convention});
 }
 
-TORCH_LIBRARY_IMPL(dnnl_norm, CPU, m) { register_kernels(m); }
-TORCH_LIBRARY_IMPL(dnnl_norm, CUDA, m) { register_kernels(m); }
-TORCH_LIBRARY_IMPL(dnnl_norm, Meta, m) { register_kernels(m); }
+TORCH_LIBRARY_FRAGMENT(dnnl_norm, m) {
+  const std::string call = kLrnSchema;
+  define_kernel(m, "_lrn_forward(" + call + ") -> Tensor", lrn_forward,
+                Derivative::kInAutogradFile);
+  define_kernel(m, "_lrn_backward(Tensor grad_output, " + call + ") -> Tensor", lrn_backward);
+  // Backward if there is a `grad_output`, else forward.
+  define_kernel(m, "_lrn_into(Tensor(a!) result, Tensor? grad_output, " + call + ") -> ()",
+                lrn_into);
+}
 
 }  // namespace dnnl_norm

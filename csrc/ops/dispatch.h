@@ -1,10 +1,12 @@
 // Calls from the autograd layer go through the dispatcher, so that tracing sees them.
 #pragma once
 
+#include <ATen/core/LegacyTypeDispatch.h>
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <c10/core/GradMode.h>
+#include <c10/core/impl/TorchDispatchModeTLS.h>
 
-#include "ops/tensors.h"
+#include "ops/tensor.h"
 
 namespace dnnl_norm {
 
@@ -25,6 +27,14 @@ inline bool wants_grad(const Tensor& tensor) {
 // A forward-mode tangent counts, so that autograd refuses it rather than lose it.
 inline bool is_differentiated(const Tensor& tensor) {
   return wants_grad(tensor) || (tensor.defined() && tensor._fw_grad(0).defined());
+}
+
+// Whether calls on `tensor` are being written into a graph, which may later run on other tensors.
+inline bool is_traced(const Tensor& tensor) {
+  using c10::impl::TorchDispatchModeKey, c10::impl::TorchDispatchModeTLS;
+  return tensor.key_set().has_any(c10::python_ks) ||
+         tensor.key_set().has(c10::DispatchKey::Functionalize) ||
+         TorchDispatchModeTLS::get_mode(TorchDispatchModeKey::PROXY).has_value();
 }
 
 }  // namespace dnnl_norm

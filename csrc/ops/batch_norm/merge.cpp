@@ -1,9 +1,10 @@
 // The operator that merges every rank's statistics for SyncBatchNorm.
 #include <ATen/ops/empty.h>
-#include <torch/library.h>
 
 #include "ops/context.h"
-#include "ops/tensors.h"
+#include "ops/kernel_arguments.h"
+#include "ops/overlap.h"
+#include "ops/registration.h"
 
 namespace dnnl_norm {
 namespace {
@@ -40,8 +41,8 @@ std::tuple<Tensor, Tensor> batch_norm_merge(const Tensor& rows, const OptionalTe
     check_running(mean, "running_mean", rows, args.channels);
     check_running(variance, "running_var", rows, args.channels);
     check_disjoint(mean, "running_mean", variance, "running_var");
-    begin_writing(mean);
-    begin_writing(variance);
+    begin_updating(mean);
+    begin_updating(variance);
   }
   args.stats = stats.mutable_data_ptr<double>();
   args.count = count.mutable_data_ptr<double>();
@@ -54,7 +55,12 @@ std::tuple<Tensor, Tensor> batch_norm_merge(const Tensor& rows, const OptionalTe
 
 }  // namespace
 
-TORCH_LIBRARY_IMPL(dnnl_norm, CPU, m) { m.impl("_batch_norm_merge", batch_norm_merge); }
-TORCH_LIBRARY_IMPL(dnnl_norm, CUDA, m) { m.impl("_batch_norm_merge", batch_norm_merge); }
+// A row is a rank's count, means and variances. Returns the stats and the count.
+TORCH_LIBRARY_FRAGMENT(dnnl_norm, m) {
+  define_kernel(m,
+                "_batch_norm_merge(Tensor rows, Tensor(a!)? running_mean, Tensor(b!)? running_var, "
+                "float momentum) -> (Tensor, Tensor)",
+                batch_norm_merge, Derivative::kNone, Use::kEagerOnly);
+}
 
 }  // namespace dnnl_norm

@@ -1,0 +1,38 @@
+// Allocates full-size results.
+#pragma once
+
+#include <ATen/ops/empty_strided.h>
+#include <sys/mman.h>
+
+#include <cstdlib>
+#include <string_view>
+
+#include "ops/tensor.h"
+
+namespace dnnl_norm {
+
+// A large block comes fresh from the system, and faulting it in by small pages takes longer than
+// the kernel that fills it.
+inline void advise_huge_pages([[maybe_unused]] const Tensor& tensor) {
+#ifdef MADV_HUGEPAGE
+  constexpr uintptr_t kHugePage = uintptr_t{2} << 20;
+  static const bool enabled = [] {
+    const char* setting = std::getenv("DNNL_NORM_HUGE_PAGES");
+    return !setting || std::string_view(setting) != "0";
+  }();
+  if (!enabled || !tensor.is_cpu() || tensor.nbytes() < 2 * kHugePage) return;
+  const auto address = reinterpret_cast<uintptr_t>(tensor.const_data_ptr());
+  const uintptr_t begin = (address + kHugePage - 1) & ~(kHugePage - 1);
+  const uintptr_t end = (address + tensor.nbytes()) & ~(kHugePage - 1);
+  madvise(reinterpret_cast<void*>(begin), end - begin, MADV_HUGEPAGE);  // Only advice: may fail.
+#endif
+}
+
+inline Tensor allocate_strided(c10::SymIntArrayRef sizes, c10::SymIntArrayRef strides,
+                               at::TensorOptions options) {
+  Tensor tensor = at::empty_strided_symint(sizes, strides, options);
+  advise_huge_pages(tensor);
+  return tensor;
+}
+
+}  // namespace dnnl_norm

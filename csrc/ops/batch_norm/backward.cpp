@@ -1,0 +1,201 @@
+// BatchNorm's backward operators. The kernels run in the layout of `grad_input`, of `strides` if
+// those are given, or else of the input. Any is right, and forward's is the quickest.
+#include <ATen/ops/empty.h>
+
+#include "ops/batch_norm/operators.h"
+#include "ops/context.h"
+#include "ops/kernel_arguments.h"
+#include "ops/overlap.h"
+#include "ops/registration.h"
+
+namespace dnnl_norm {
+namespace {
+
+// On a GPU the host cannot look, and the kernels only keep within the workspace.
+void check_tag(const Tensor& workspace, const AxisOrder& order, int64_t numel) {
+  if (!workspace.is_cpu()) return;
+  const uint64_t tag = read_tag(workspace.const_data_ptr<uint8_t>(), numel);
+  unsigned seen = 0;
+  for (int place = 0; place < order.axes; ++place) seen |= 1u << AxisOrder::axis_at(tag, place);
+  TORCH_CHECK_VALUE(seen == (1u << order.axes) - 1, "expected the workspace that forward wrote ",
+                    "for this shape, but its last bytes name no order of the axes");
+}
+
+struct Backward {
+  const Tensor &grad_output, &input, &stats, &workspace;
+  Transform transform;
+  bool frozen;
+  const Tensor& grad_means;
+  Tensor grad_input = {}, grad_weight = {}, grad_bias = {}, grad_residual = {};
+
+  const Tensor& like() const { return input.defined() ? input : grad_output; }
+
+  void check(bool needs_sums) const {
+    check_batch_norm_rank(like());
+    check_floating(like(), "input");
+    TORCH_CHECK(grad_output.defined() && stats.defined(),
+                "expected grad_output and stats to be tensors, but got None");
+    TORCH_CHECK_VALUE(
+        input.defined() || (frozen && !needs_sums && !is_smooth(transform.activation)),
+        "expected the input, which these gradients depend on, but got None");
+    check_alike(grad_output, "grad_output", like());
+    check_channel_pair(stats, "stats", like());
+    transform.check(like());
+    if (grad_means.defined()) check_channel_pair(grad_means, "grad_means", like());
+    if (!is_gated(transform.activation)) return;
+    TORCH_CHECK_VALUE(workspace.defined(), "expected the workspace from forward, but got None");
+    check_device(workspace, "workspace", like());
+    TORCH_CHECK_VALUE(workspace.scalar_type() == at::kByte && workspace.dim() == 1 &&
+                          expect(workspace.sym_size(0).sym_ge(workspace_size(like()))),
+                      "expected workspace to be a uint8 vector of at least ",
+                      workspace_size(like()), " elements, but got ", workspace.scalar_type(),
+                      workspace.sym_sizes());
+  }
+
+  Tensor new_parameter_grad(const Tensor& parameter) const {
+    const auto type =
+        parameter.defined() ? parameter.scalar_type() : compute_type(like().scalar_type());
+    return at::empty_symint({like().sym_size(1)}, like().options().dtype(type));
+  }
+
+  void allocate(const Layout& layout, bool weight, bool bias, bool residual) {
+    if (weight) grad_weight = new_parameter_grad(transform.weight);
+    if (bias) grad_bias = new_parameter_grad(transform.bias);
+    if (residual) grad_residual = layout.allocate();
+  }
+
+  Tensor or_nothing(Tensor& grad) const {
+    return grad.defined() ? std::move(grad) : new_nothing(like());
+  }
+
+  void run(const Layout& preferred, bool grad_input_is_new) {
+    if (like().is_meta()) return;
+    if (like().numel() == 0) {
+      if (grad_weight.defined()) grad_weight.zero_();
+      if (grad_bias.defined()) grad_bias.zero_();
+      return;
+    }
+    const bool gated = is_gated(transform.activation);
+    const Layout layout = gated ? preferred.with_nameable_order() : preferred;
+    DeviceContext context(like().device());
+    BatchNormBackward args{};
+    transform.describe(args, like(), layout);
+    args.mean = channel_vector(stats, "stats", 0);
+    args.variance = channel_vector(stats, "stats", 1);
+    check_storage(workspace, "workspace");
+    check_storage(grad_means, "grad_means");
+    const Tensor x = layout.arrange(input, "input");
+    const Tensor dy = layout.arrange(grad_output, "grad_output");
+    const Tensor addend =
+        is_smooth(transform.activation) ? layout.arrange(transform.residual, "residual") : Tensor();
+    const Tensor bits = gated ? workspace.contiguous() : Tensor();
+    if (gated) {
+      args.order = layout.axis_order();
+      check_tag(bits, args.order, dy.numel());
+    }
+    const Tensor means = grad_means.defined() ? grad_means.to(at::kDouble).contiguous() : Tensor();
+    if (!grad_input_is_new) {
+      check_storage(grad_input, "grad_input");
+      check_same_or_disjoint(grad_input, "grad_input", dy, "grad_output");
+      check_disjoint(grad_input, "grad_input", x, "input");
+      check_disjoint(grad_input, "grad_input", addend, "residual");
+      check_disjoint(grad_input, "grad_input", bits, "workspace");
+      check_disjoint(grad_input, "grad_input", stats.select(0, 0), "stats");
+      check_disjoint(grad_input, "grad_input", stats.select(0, 1), "stats");
+      transform.check_apart_from(grad_input, "grad_input");
+      begin_writing(grad_input);
+    }
+    const Tensor dx = layout.stand_in(grad_input), dresidual = layout.stand_in(grad_residual);
+    args.grad_input = mutable_data_or_null(dx);
+    args.grad_residual = mutable_data_or_null(dresidual);
+    args.grad_weight = channel_vector(grad_weight, "grad_weight");
+    args.grad_bias = channel_vector(grad_bias, "grad_bias");
+    args.input = data_or_null(x);
+    args.residual = data_or_null(addend);
+    args.grad_output = dy.const_data_ptr();
+    args.workspace = static_cast<const uint8_t*>(data_or_null(bits));
+    args.grad_means = static_cast<const double*>(data_or_null(means));
+    args.frozen = frozen;
+    context.backend().batch_norm_backward(context, args);
+    if (!dx.is_same(grad_input)) grad_input.copy_(dx);
+    if (!dresidual.is_same(grad_residual)) grad_residual.copy_(dresidual);
+  }
+};
+
+const OptionalTensor kNone;
+
+// The sums of g and of g * xhat, in float64.
+Tensor batch_norm_grad_sums(const Tensor& grad_output, const OptionalTensor& input,
+                            const Tensor& stats, const OptionalTensor& workspace,
+                            const OptionalTensor& weight, const OptionalTensor& bias,
+                            const OptionalTensor& residual, double eps, ActivationName activation,
+                            double slope, at::IntArrayRef strides) {
+  const Transform transform(weight, bias, residual, eps, activation, slope);
+  Backward call{grad_output, or_undefined(input), stats, or_undefined(workspace), transform,
+                true,        or_undefined(kNone)};
+  call.check(true);
+  Tensor sums = new_channel_pair(call.like());
+  call.grad_bias = sums.select(0, 0);
+  call.grad_weight = sums.select(0, 1);
+  call.run(Layout(call.like(), strides), true);
+  return sums;
+}
+
+}  // namespace
+
+std::tuple<Tensor, Tensor, Tensor> batch_norm_backward_into(
+    const Tensor& grad_input, const Tensor& grad_output, const OptionalTensor& input,
+    const Tensor& stats, const OptionalTensor& workspace, const OptionalTensor& weight,
+    const OptionalTensor& bias, const OptionalTensor& residual, double eps,
+    ActivationName activation, double slope, bool frozen, std::array<bool, 3> wanted) {
+  const Transform transform(weight, bias, residual, eps, activation, slope);
+  Backward call{grad_output, or_undefined(input), stats,     or_undefined(workspace), transform,
+                frozen,      or_undefined(kNone), grad_input};
+  call.check(wanted[0]);
+  TORCH_CHECK(grad_input.defined(), "expected grad_input to be a tensor, but got None");
+  check_alike(grad_input, "grad_input", call.like());
+  check_dense(grad_input, "grad_input");
+  const Layout layout(grad_input);
+  call.allocate(layout, wanted[0], wanted[1], wanted[2]);
+  call.run(layout, false);
+  return {call.or_nothing(call.grad_weight), call.or_nothing(call.grad_bias),
+          call.or_nothing(call.grad_residual)};
+}
+
+std::tuple<Tensor, Tensor, Tensor, Tensor> batch_norm_backward(
+    const Tensor& grad_output, const OptionalTensor& input, const Tensor& stats,
+    const OptionalTensor& workspace, const OptionalTensor& weight, const OptionalTensor& bias,
+    const OptionalTensor& residual, double eps, ActivationName activation, double slope,
+    bool frozen, const OptionalTensor& grad_means, std::array<bool, 4> wanted,
+    at::IntArrayRef strides) {
+  const Transform transform(weight, bias, residual, eps, activation, slope);
+  Backward call{grad_output, or_undefined(input),     stats, or_undefined(workspace), transform,
+                frozen,      or_undefined(grad_means)};
+  call.check(wanted[1]);
+  const Layout layout(call.like(), strides);
+  if (wanted[0]) call.grad_input = layout.allocate();
+  call.allocate(layout, wanted[1], wanted[2], wanted[3]);
+  call.run(layout, true);
+  return {call.or_nothing(call.grad_input), call.or_nothing(call.grad_weight),
+          call.or_nothing(call.grad_bias), call.or_nothing(call.grad_residual)};
+}
+
+TORCH_LIBRARY_FRAGMENT(dnnl_norm, m) {
+  const std::string saved =
+      std::string("Tensor grad_output, Tensor? input, Tensor stats, Tensor? workspace, ") +
+      Transform::kSchema;
+  // `wanted` selects among the gradients of the input, weight, bias and residual.
+  define_kernel(m,
+                "_batch_norm_backward(" + saved +
+                    ", bool frozen, Tensor? grad_means, bool[4] wanted, int[] strides) -> "
+                    "(Tensor, Tensor, Tensor, Tensor)",
+                batch_norm_backward);
+  define_kernel(m,
+                "_batch_norm_backward_into(Tensor(a!) grad_input, " + saved +
+                    ", bool frozen, bool[3] wanted) -> (Tensor, Tensor, Tensor)",
+                batch_norm_backward_into);
+  define_kernel(m, "_batch_norm_grad_sums(" + saved + ", int[] strides) -> Tensor",
+                batch_norm_grad_sums);
+}
+
+}  // namespace dnnl_norm

@@ -1,0 +1,83 @@
+#include "ops/batch_norm/transform.h"
+
+#include <ATen/ops/empty.h>
+
+#include "ops/kernel_arguments.h"
+#include "ops/overlap.h"
+
+namespace dnnl_norm {
+
+Activation parse_activation(ActivationName name) {
+  if (!name) return kIdentity;
+  for (int index = 1; index < Activations::kCount; ++index) {
+    if (*name == Activations::kNames[index]) return static_cast<Activation>(index);
+  }
+  std::string known = "None";
+  for (int index = 1; index < Activations::kCount; ++index) {
+    known += c10::str(", '", Activations::kNames[index], "'");
+  }
+  TORCH_CHECK_VALUE(false, "expected activation to be one of ", known, ", but got '", *name, "'");
+}
+
+ActivationName activation_name(Activation activation) {
+  if (activation == kIdentity) return std::nullopt;
+  return Activations::kNames[static_cast<int>(activation)];
+}
+
+void check_batch_norm_rank(const Tensor& input) {
+  TORCH_CHECK(input.defined(), "expected input to be a tensor, but got None");
+  TORCH_CHECK(input.dim() >= 2, "expected input to have at least 2 dimensions, (N, C, ...), ",
+              "but got shape ", input.sym_sizes());
+}
+
+void check_channel_vector(const Tensor& vector, const char* name, const Tensor& input) {
+  if (!vector.defined()) return;
+  check_device(vector, name, input);
+  check_floating(vector, name);
+  TORCH_CHECK(has_shape(vector, {input.sym_size(1)}), "expected ", name, " to have shape [",
+              input.sym_size(1), "], a value per channel, but got ", vector.sym_sizes());
+}
+
+void check_channel_pair(const Tensor& pair, const char* name, const Tensor& input) {
+  TORCH_CHECK(pair.defined(), "expected ", name, " to be a tensor, but got None");
+  check_device(pair, name, input);
+  check_floating(pair, name);
+  TORCH_CHECK(has_shape(pair, {2, input.sym_size(1)}), "expected ", name, " to have shape [2, ",
+              input.sym_size(1), "], but got ", pair.sym_sizes());
+}
+
+Tensor new_channel_pair(const Tensor& input) {
+  return at::empty_symint({2, input.sym_size(1)}, input.options().dtype(at::kDouble));
+}
+
+Tensor new_nothing(const Tensor& input) { return at::empty({0}, input.options()); }
+
+c10::SymInt workspace_size(const Tensor& input) { return (input.sym_numel() + 7) / 8 + kTagBytes; }
+
+void Transform::check(const Tensor& input) const {
+  check_channel_vector(weight, "weight", input);
+  check_channel_vector(bias, "bias", input);
+  check_alike(residual, "residual", input);
+  TORCH_CHECK_VALUE(eps >= 0, "expected eps to be non-negative, but got ", eps);
+  TORCH_CHECK_VALUE(std::isfinite(slope), "expected negative_slope to be finite, but got ", slope);
+}
+
+void Transform::describe(BatchNormProblem& problem, const Tensor& like,
+                         const Layout& layout) const {
+  const int64_t channels = layout.size(1), per_channel = like.numel() / channels;
+  const int64_t inner = channels == 1 ? per_channel : layout.stride(1);
+  problem.shape = {per_channel / inner, channels, inner};
+  problem.dtype = kernel_dtype(like);
+  problem.activation = activation;
+  problem.slope = slope;
+  problem.eps = eps;
+  problem.weight = channel_vector(weight, "weight");
+  problem.bias = channel_vector(bias, "bias");
+}
+
+void Transform::check_apart_from(const Tensor& written, const char* name) const {
+  check_disjoint(written, name, weight, "weight");
+  check_disjoint(written, name, bias, "bias");
+}
+
+}  // namespace dnnl_norm

@@ -1,0 +1,44 @@
+// Layout analysis. What does not touch data works on symbolic shapes too, so the meta kernels are
+// the real ones, cut short, and fake strides match real ones by construction.
+#pragma once
+
+#include "common/workspace.h"
+#include "ops/tensor.h"
+
+namespace dnnl_norm {
+
+// Sizes and dense strides: the arrangement that a kernel's full-size tensors share.
+class Layout {
+ public:
+  // The tensor's own strides if it is dense; else channels-last if it is nearly so, or contiguous.
+  explicit Layout(const Tensor& tensor);
+  // Raises unless `strides` are dense for the tensor's sizes.
+  Layout(const Tensor& tensor, at::IntArrayRef strides);
+  static Layout contiguous(const Tensor& tensor);
+
+  int64_t dim() const { return static_cast<int64_t>(sizes_.size()); }
+  int64_t size(int64_t axis) const { return sizes_[axis].expect_int(); }
+  int64_t stride(int64_t axis) const { return strides_[axis].expect_int(); }
+
+  // This layout, unless a workspace's tag cannot name its order: then the contiguous one.
+  Layout with_nameable_order() const;
+  // Of a layout that the function above returned.
+  AxisOrder axis_order() const;
+
+  bool describes(const Tensor& tensor) const;
+  Tensor allocate() const;
+  // The tensor itself if it is in this layout, or undefined; else a copy that is.
+  Tensor arrange(const Tensor& tensor, const char* name) const;
+  // Where a kernel should write `result`: that tensor, or else a new one to be copied to it.
+  Tensor stand_in(const Tensor& result) const;
+
+ private:
+  bool is_dense(const Tensor& tensor) const;
+  void pack(bool channels_last);
+  int64_t long_axes() const;
+
+  c10::SmallVector<c10::SymInt, 5> sizes_, strides_;
+  at::TensorOptions options_;
+};
+
+}  // namespace dnnl_norm
