@@ -4,6 +4,7 @@
 #include <ATen/core/LegacyTypeDispatch.h>
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <c10/core/GradMode.h>
+#include <c10/core/InferenceMode.h>
 #include <c10/core/impl/TorchDispatchModeTLS.h>
 
 #include "ops/tensor.h"
@@ -20,8 +21,10 @@ auto call_operator(const char* name, Args&&... args) {
   return handle.call(std::forward<Args>(args)...);
 }
 
+// Inference mode records nothing, even under enable_grad().
 inline bool wants_grad(const Tensor& tensor) {
-  return tensor.defined() && tensor.requires_grad() && c10::GradMode::is_enabled();
+  return tensor.defined() && tensor.requires_grad() && c10::GradMode::is_enabled() &&
+         !c10::InferenceMode::is_enabled();
 }
 
 // A forward-mode tangent counts, so that autograd refuses it rather than lose it.
