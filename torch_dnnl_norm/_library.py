@@ -1,5 +1,5 @@
-"""Where pickles of release 0.1.0 look for `Info`."""
+"""Where pickles of release 0.1.0 look for these."""
 
-from ._core.library import Info
+from ._core.library import Info, info
 
-__all__ = ["Info"]
+__all__ = ["Info", "info"]

@@ -37,7 +37,7 @@ def images(channels=3):
         (nn.SiLU(), "silu"),
         (nn.Hardswish(), "hardswish"),
         (nn.Hardtanh(0, 1), None),
-        (nn.GELU(), None),
+        (nn.Softplus(), None),
     ],
 )
 def test_sequential_fuses_what_it_can(act, name, training, device):
@@ -234,18 +234,35 @@ class Skipping(nn.Sequential):
 
 
 @pytest.mark.parametrize(
-    ("model", "converted", "reason"),
-    [
-        (stack(norm=Doubled(4)), False, "Doubled is an unknown subclass of BatchNorm2d"),
-        (stack(Shifted()), True, "Shifted follows"),
-        (Skipping(*stack()[:3]), True, "Skipping is an unknown subclass of Sequential"),
-    ],
+    ("model", "activation"),
+    [(stack(norm=Doubled(4)), None), (stack(Shifted()), "relu"), (Skipping(*stack()[:3]), None)],
 )
-def test_unknown_subclasses_are_left_unfused(model, converted, reason):
+def test_subclasses_run_their_own_code(model, activation):
     stock, ours = pair(model)
     assert_same_step(stock, ours, images())
-    (row,) = dn.report(ours)
-    assert row.converted == converted and row.activation is None and reason in row.reason
+    assert fused_calls(ours, images()) == [(activation, False)]
+    assert dn.report(ours)[0][1:3] == (True, activation)
+
+
+def test_a_view_of_a_strided_channels_last_input_works_as_on_stock():
+    x = torch.randn(4, 3, 9, 9, dtype=torch.float64).contiguous(memory_format=torch.channels_last)
+    stock, ours = pair(nn.BatchNorm2d(3))
+    for view in (x[:, :, ::2, ::2], x[:, :, :1, :1].clone(), x[:, :, :1], x[:1], x[:, :, :, ::9]):
+        assert ours(view).stride() == stock(view).stride()
+
+
+def test_without_fusion_only_the_norms_change():
+    stock = randomize(stack().double())
+    ours = dn.convert(dn.convert(copy.deepcopy(stock)), fuse=False)
+    assert [type(a) is type(b) for a, b in zip(ours.modules(), stock.modules(), strict=True)] == [
+        *(True, True, False, True, True)
+    ]
+    assert_same_step(stock, ours, images())
+    assert fused_calls(ours, images()) == [(None, False)]
+    assert "fuse=True" in dn.report(ours)[0].reason
+    with pytest.raises(TypeError, match="expected fuse to be True or False"):
+        dn.convert(ours, fuse="no")
+    assert dn.report(ours)[0].converted
 
 
 def test_our_own_layers_fuse_and_survive_revert():

@@ -10,9 +10,8 @@ from torch import nn
 from torch.testing import assert_close
 
 import torch_dnnl_norm as dn
-from torch_dnnl_norm._convert.registry import ADAPTERS
 
-from support.model_checks import assert_same_step, fused_calls, pair, randomize
+from support.model_checks import assert_same_step, compiled_calls, fused_calls, pair, randomize
 
 
 def library(name):
@@ -59,7 +58,7 @@ def hf_resnet(kind):
     return transformers.ResNetModel(config)
 
 
-RELU, ADD_RELU, PLAIN = ("relu", False), ("relu", True), (None, False)
+RELU, ADD_RELU, PLAIN, ADD = ("relu", False), ("relu", True), (None, False), (None, True)
 
 MODELS = {
     "torchvision basic": (tv_resnet, {RELU: 5, ADD_RELU: 4, PLAIN: 3}),
@@ -82,7 +81,7 @@ MODELS = {
     ),
     "timm squeeze and drop": (
         lambda: timm_resnet(block_args={"attn_layer": "se"}, drop_path_rate=0.5),
-        {RELU: 5, PLAIN: 8},
+        {RELU: 5, ADD_RELU: 1, PLAIN: 7},
     ),
     "timm efficientnet": (
         lambda: library("timm").create_model("test_efficientnet"),
@@ -101,6 +100,7 @@ def test_matches_stock_and_runs_what_it_reports(name):
     for training in (True, False):
         assert_same_step(stock.train(training), ours.train(training), images(size=64))
     assert reported(ours) == Counter(fused_calls(ours, images())) == expected
+    assert dn.report(ours, images()) == dn.report(ours)
     assert [type(m) for m in dn.revert(ours).modules()] == [type(m) for m in stock.modules()]
 
 
@@ -109,9 +109,9 @@ def test_matches_stock_and_runs_what_it_reports(name):
     [
         ("resnet50", {RELU: 33, ADD_RELU: 16, PLAIN: 4}),
         ("densenet121", {RELU: 121}),
-        ("mobilenet_v2", {("relu6", False): 35, PLAIN: 17}),
+        ("mobilenet_v2", {("relu6", False): 35, PLAIN: 7, ADD: 10}),
         ("efficientnet_b0", {("silu", False): 33, PLAIN: 16}),
-        ("mobilenet_v3_large", {RELU: 11, ("hardswish", False): 20, PLAIN: 15}),
+        ("mobilenet_v3_large", {RELU: 11, ("hardswish", False): 20, PLAIN: 5, ADD: 10}),
     ],
 )
 def test_fusion_counts(name, expected):
@@ -119,10 +119,46 @@ def test_fusion_counts(name, expected):
     assert reported(model) == Counter(fused_calls(model, images().float())) == expected
 
 
-@pytest.mark.parametrize("path", ADAPTERS)
-def test_adapter_fits_the_installed_library(path):
-    module, name = path.rsplit(".", 1)
-    assert ADAPTERS[path].mismatch(getattr(library(module), name)) is None
+def test_detrs_own_frozen_class_fuses():
+    transformers = library("transformers")
+    detr = library("transformers.models.detr.modeling_detr")
+    backbone = hf_resnet("bottleneck")
+    with torch.no_grad():
+        detr.replace_batch_norm(backbone)
+    stock, ours = pair(backbone)
+    assert_same_step(stock, ours, images())
+    assert (
+        reported(ours) == Counter(fused_calls(ours, images())) == {RELU: 7, ADD_RELU: 3, PLAIN: 1}
+    )
+    assert isinstance(ours, transformers.ResNetModel)
+
+
+def test_timms_frozen_norm_with_an_activation_fuses():
+    model = nn.Sequential(library("timm.layers").BatchNormAct2d(3, act_layer=nn.SiLU, eps=0.1))
+    stock, ours = pair(library("timm.layers").freeze_batch_norm_2d(model))
+    assert_same_step(stock, ours, images())
+    assert fused_calls(ours, images()) == [("silu", False)]
+
+
+class MisnamedFrozenBatchNorm(nn.BatchNorm2d):
+    def forward(self, x):
+        mean, var = (v.view(1, -1, 1, 1) for v in (self.running_mean, self.running_var))
+        return (x - mean) / (var.sqrt() + self.eps)
+
+
+def test_a_frozen_norm_is_known_by_what_it_computes():
+    stock, ours = pair(nn.Sequential(MisnamedFrozenBatchNorm(3), nn.ReLU()))
+    assert_same_step(stock, ours, images())
+    assert fused_calls(ours, images()) == [] and not dn.report(ours)[0].converted
+
+
+@pytest.mark.parametrize("name", ["timm bottleneck", "timm efficientnet", "transformers basic"])
+def test_compiles_in_one_graph_with_every_fusion(name):
+    build, expected = MODELS[name]
+    stock, ours = pair(build().eval())
+    output, calls = compiled_calls(ours, x := images())
+    assert_close(output, stock(x))
+    assert Counter(calls) == expected
 
 
 @pytest.mark.parametrize("name", ["torchvision basic", "densenet", "transformers basic"])
@@ -147,17 +183,17 @@ def test_a_changed_forward_is_respected(when, monkeypatch):
     if when == "before":
         dn.convert(ours)
     assert_same_step(stock, ours, images(4))
-    assert "BasicBlock.forward has changed" in dn.report(ours)[0].reason
+    assert fused_calls(ours, images(4)) == [PLAIN]
 
 
-def test_a_subclass_of_a_block_is_left_unfused():
+def test_a_subclass_of_a_block_fuses():
     class Negated(type(tv_block())):
         def forward(self, x):
             return -super().forward(x)
 
     stock, ours = pair(Negated(4, 4))
     assert_same_step(stock, ours, images(4))
-    assert "Negated is an unknown subclass of BasicBlock" in dn.report(ours)[0].reason
+    assert fused_calls(ours, images(4)) == [RELU, ADD_RELU]
 
 
 class Narrow(nn.Module):
@@ -190,7 +226,7 @@ def test_timm_norm_with_dropout_or_a_hook():
     norm = library("timm.layers").BatchNormAct2d(3, drop_layer=nn.Dropout, act_layer=nn.SiLU)
     stock, ours = pair(norm)
     assert_same_step(stock, ours, images())
-    assert "Dropout comes before" in dn.report(ours)[0].reason
+    assert "dropout comes first" in dn.report(ours)[0].reason
     stock.drop = ours.drop = nn.Identity()
     for model in (stock, ours):
         model.act.register_forward_hook(lambda module, inputs, output: -output)

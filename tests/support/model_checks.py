@@ -62,3 +62,17 @@ def fused_calls(model, *inputs):
     with _Recorder() as recorder:
         model(*inputs)
     return recorder.calls
+
+
+def compiled_calls(model, *inputs, fullgraph=True):
+    """The output under Dynamo, and what `fused_calls` gives for its graphs."""
+    calls = []
+
+    def backend(module, _):
+        for node in (node for part in module.modules() for node in part.graph.nodes):
+            if node.target is torch.ops.dnnl_norm.batch_norm.default:
+                calls.append((node.args[8], node.args[10] is not None))
+        return module
+
+    torch.compiler.reset()
+    return torch.compile(model, backend=backend, fullgraph=fullgraph)(*inputs), calls

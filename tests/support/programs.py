@@ -122,7 +122,7 @@ class Writer:
         """Indents what is written under `header`. A branch's new variables end with it."""
         outer, variables, self.lines = self.lines, self.variables, []
         yield
-        self.lines = [*outer, header, *(f"    {line}" for line in self.lines)]
+        self.lines = [*outer, header, *(f"    {line}" for line in self.lines or ["pass"])]
         if not always_runs:
             self.variables = variables
 

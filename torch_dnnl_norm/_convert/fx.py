@@ -7,14 +7,21 @@ from typing import Any
 from torch import nn
 from torch.fx import Graph, Proxy
 
-from .._batch_norm.fx import path_of
+from .._batch_norm.fx import path_of, trace_layer
+from .._core.torch_private import BatchNormBase, is_hooked
 
 
-def call_as(stock: type, layer: nn.Module, input: Proxy) -> Proxy:
+def trace_leaf(stock: type, layer: nn.Module, input: Proxy) -> Proxy | None:
+    """What torch.fx would have recorded for a `stock` layer. None to trace its forward."""
+    # The tracer has already recorded any hooks, which a call to the module would run again.
+    if (path := path_of(layer, input)) and not is_hooked(layer) and "forward" not in vars(layer):
+        return _call_as(stock, layer, path, input)
+    return trace_layer(layer, input) if isinstance(layer, BatchNormBase) else None
+
+
+def _call_as(stock: type, layer: nn.Module, path: str, input: Proxy) -> Proxy:
     """Calls `layer` as a leaf, which the GraphModule will hold as an instance of `stock`."""
     graph = input.tracer.graph
-    path = path_of(layer, input)
-    assert path is not None
 
     def install(current: Any) -> "_StockLeaves":
         leaves = current if isinstance(current, _StockLeaves) else _StockLeaves(graph, current)

@@ -7,6 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from .torch_private import constant_when_traced
+
 Activation: TypeAlias = Literal["relu", "leaky_relu", "relu6", "silu", "hardswish"]
 DEFAULT_SLOPE = 0.01
 
@@ -104,6 +106,11 @@ def check_activation(activation: str | None) -> None:
         raise ValueError(f"expected activation to be one of {ACTIVATIONS}, but got {activation!r}")
 
 
+@constant_when_traced
+def _ends_in_underscore(callee: Callable[..., Tensor] | str) -> bool:
+    return (callee if isinstance(callee, str) else callee.__name__).endswith("_")
+
+
 def match(
     activation: Activation, spelling: Spelling, args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> Recognized | None:
@@ -118,8 +125,7 @@ def match(
             return None
     if type(inplace := given.get("inplace", False)) is not bool:
         return None
-    callee = spelling.callee
-    in_place = inplace or (callee if isinstance(callee, str) else callee.__name__).endswith("_")
+    in_place = inplace or _ends_in_underscore(spelling.callee)
     return Recognized(activation, given.get("negative_slope", DEFAULT_SLOPE), in_place)
 
 

@@ -14,6 +14,8 @@ from torch.autograd import forward_ad
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
+DYNAMO = "torch._dynamo"
+
 # Our name for each, where it lives, and the feature that needs it.
 _NAMES = {
     "are_transforms_active": ("torch._C:_are_functorch_transforms_active", "choosing the kernels"),
@@ -21,6 +23,9 @@ _NAMES = {
     "StopRecomputation": ("torch.utils.checkpoint:_StopRecomputationError", "checkpointing"),
     "suggest_memory_format": ("torch._prims_common:suggest_memory_format", "convert"),
     "without_dispatch_modes": ("torch.utils._python_dispatch:_disable_current_modes", "convert"),
+    "dispatch_modes": ("torch._C:_len_torch_dispatch_stack", "convert"),
+    "function_modes": ("torch.overrides:_get_current_function_mode_stack", "convert"),
+    "DefaultDeviceMode": ("torch.utils._device:DeviceContext", "convert"),
     "innermost_saved_hooks": ("torch._C:_autograd._top_saved_tensors_default_hooks", "recompute"),
     "allows_saved_hooks": ("torch._C:_autograd._saved_tensors_hooks_is_enabled", "recompute"),
     "current_backward_pass": ("torch._C:_current_graph_task_id", "recompute"),
@@ -37,14 +42,17 @@ _NAMES = {
 BACKEND_REGISTRY = "torch._dynamo.backends.registry"
 
 
+def _missing(name: str, feature: str) -> RuntimeError:
+    return RuntimeError(
+        f"torch_dnnl_norm needs {name} for {feature}, but torch {torch.__version__} lacks it"
+    )
+
+
 def _find(path: str, feature: str) -> Any:
     try:
         return pkgutil.resolve_name(path)
     except (ImportError, AttributeError) as error:
-        raise RuntimeError(
-            f"torch_dnnl_norm needs {path.replace(':', '.')} for {feature}, "
-            f"but torch {torch.__version__} lacks it"
-        ) from error
+        raise _missing(path.replace(":", "."), feature) from error
 
 
 def __getattr__(name: str) -> Any:
@@ -67,6 +75,50 @@ def check_input_rank(layer: BatchNormBase, input: Tensor) -> None:
 def version_of(tensor: Tensor) -> int:
     """How often autograd has seen `tensor` changed in place."""
     return tensor._version
+
+
+def is_hooked(module: nn.Module) -> bool:
+    """Whether calling `module` does more than run its forward."""
+    everywhere = nn.modules.module
+    try:
+        return bool(
+            module._forward_hooks
+            or module._forward_pre_hooks
+            or module._backward_hooks
+            or module._backward_pre_hooks
+            or module._compiled_call_impl is not None
+            or everywhere._global_forward_hooks
+            or everywhere._global_forward_pre_hooks
+            or everywhere._global_backward_hooks
+            or everywhere._global_backward_pre_hooks
+        )
+    except AttributeError as error:
+        raise _missing(str(error.name), "convert") from error
+
+
+def _has_plain_members(cls: type, *names: str) -> bool:
+    """Whether nn.Module's own `__getattr__` is what finds these attributes."""
+    return (
+        getattr(cls, "__getattr__", None) is nn.Module.__getattr__
+        and cls.__getattribute__ is object.__getattribute__
+        and not any(hasattr(cls, name) for name in names)
+    )
+
+
+has_plain_members: Callable[..., bool] = functools.lru_cache(4096)(_has_plain_members)
+# Where `__getattr__` looks, after a failed lookup that takes ten times as long.
+CHILDREN, PARAMETERS, BUFFERS = "_modules", "_parameters", "_buffers"
+
+
+def replace_buffers(module: nn.Module, replace: Callable[[Any], Any]) -> None:
+    """Gives `module` a new dictionary of buffers, and leaves the old one as it was."""
+    vars(module)[BUFFERS] = {name: replace(each) for name, each in vars(module)[BUFFERS].items()}
+
+
+def shares_memory(tensor: Tensor, buffer: Tensor) -> bool:
+    if torch.compiler.is_dynamo_compiling():  # It cannot trace storages.
+        return tensor is buffer or tensor._base is buffer
+    return tensor.untyped_storage() is buffer.untyped_storage()
 
 
 def in_forward_mode_ad() -> bool:

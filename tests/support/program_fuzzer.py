@@ -1,0 +1,236 @@
+"""Runs seeded random programs, converted, against their unconverted selves in float64.
+
+To the statements of `programs` it adds control flow, helper methods, child modules and hooks.
+"""
+
+import argparse
+import collections
+import contextlib
+import copy
+import random
+import tempfile
+from pathlib import Path
+
+import torch
+
+import torch_dnnl_norm as dn
+
+from support import programs
+from support.programs import Value, Writer, activated, activation, add, convolved, normalized
+
+CONDITIONS = [
+    *("self.training", "not self.training", "{0}.shape[1] == 4", "{0}.dim() > 4", "len({0}) == 2"),
+    *("{0} is not None", "{0}.sum() > 0", "isinstance({0}, torch.Tensor) and {0}.size(0) < 2"),
+]
+PASSES = [
+    *(
+        "nn.Identity()",
+        "nn.Sequential()",
+        "nn.Dropout(0.0)",
+        "nn.Dropout(0.3)",
+        "nn.Dropout2d(0.3)",
+    ),
+    *("nn.Dropout(0.3).eval()", "nn.Sequential(nn.Identity(), nn.Dropout2d(0.0, True))"),
+]
+
+
+def on_focus(w):
+    """A statement that is likely to go for a waiting norm, and that binds no new name."""
+    value = w.pick()
+    step = w.one_of(activated, normalized, convolved, programs.added)
+    result = step(w, value, w.pick()) if step is programs.added else step(w, value)
+    w.assign(result, value.text)
+
+
+def branch(w):
+    with w.suite(f"if {w.one_of(*CONDITIONS).format(w.pick())}:", always_runs=False):
+        w.one_of(on_focus, lambda w: w.write(1))(w)
+    if w.chance(0.4):
+        with w.suite("else:", always_runs=False):
+            on_focus(w)
+
+
+def conditional_expression(w):
+    value = w.pick()
+    condition = w.one_of(*CONDITIONS).format(w.pick())
+    w.assign(Value(f"{activated(w, value)} if {condition} else {value}", value.memory), value.text)
+
+
+def loop(w):
+    index = w.name("i")
+    header = w.one_of(
+        "for {} in range(2):", "for {}, _ in enumerate((0, 1)):", "for {} in iter([0, 1]):"
+    )
+    with w.suite(header.format(index)):
+        on_focus(w)
+        if w.chance(0.3):
+            w.line(f"if {index} == {w.one_of(0, 1)}:\n    {w.one_of('break', 'continue')}")
+        on_focus(w)
+
+
+def layer_list(w):
+    layers = ["nn.Conv2d(4, 4, 1)", "nn.BatchNorm2d(4)", "nn.ReLU()", "nn.SiLU()", "nn.Identity()"]
+    chosen = ", ".join(["nn.BatchNorm2d(4)", *w.rng.choices(layers, k=w.rng.randint(0, 3))])
+    value = w.pick().saved()
+    if w.chance(0.5):
+        w.assign(Value(f"{w.member('seq', f'nn.Sequential({chosen})')}({value})").saved())
+        return
+    total = w.assign(value)
+    with w.suite(f"for layer in {w.member('layers', f'nn.ModuleList([{chosen}])')}:"):
+        w.assign(Value(f"layer({total})").saved(), total.text)
+
+
+def passing(w):
+    value = w.pick()
+    passed = Value(f"{w.member('through', w.one_of(*PASSES))}({value})", value.memory)
+    w.assign(passed, w.one_of(None, value.text))
+
+
+def helper_method(w):
+    first, second, focus = w.pick(), w.pick(), w.focus
+    with w.method(first, second) as call:
+        w.focus = []
+        w.one_of(on_focus, activation, add, programs.norm, lambda w: w.write(2))(w)
+        result = w.pick()
+        w.line(f"return {result}")
+    w.focus = focus
+    if w.chance(0.2):
+        w.line(call)
+    else:
+        w.assign(Value(call, result.memory), w.one_of(None, first.text))
+
+
+def child_module(w):
+    value, child, name = (
+        w.pick(),
+        Writer(w.rng, w.statements),
+        w.name(f"Child{w.rng.getrandbits(24)}_"),
+    )
+    child.variables, child.depth = [Value("x", value.memory)], w.depth + 1
+    w.one_of(on_focus, activation, programs.norm, lambda w: w.write(2))(child)
+    result = child.variables[-1]
+    w.classes.append(child.class_source(name, result))
+    if w.chance(0.3):
+        w.classes.append(
+            f"class Sub{name}({name}):\n    def forward(self, x):\n"
+            "        return super().forward(x)"
+        )
+        name = f"Sub{name}"
+    w.assign(Value(f"{w.member('child', f'{name}()')}({value})", result.memory), value.text)
+
+
+def captured(w):
+    value, name = w.pick(), w.name("later")
+    w.line(w.one_of("{} = lambda: {} * 2", "def {}():\n    return {} * 2").format(name, value))
+    w.write(1)
+    w.assign(Value(f"{name}()"))
+
+
+def comprehension(w):
+    value = w.pick()
+    w.assign(Value(f"[{activated(w, normalized(w, value))} for _ in range(2)][1]"))
+
+
+def failure(w):
+    """Raises or returns early, perhaps within a handler's reach."""
+    value = w.pick()
+    wrong = f"{w.member('wrong', w.one_of('nn.BatchNorm2d(5)', 'nn.Conv2d(5, 4, 1)'))}({value})"
+    line = w.one_of(
+        "raise ValueError('stop')", "assert x is None", wrong, f"{value} + {value}[0, 0, :2]"
+    )
+    if w.chance(0.85):
+        with w.suite("try:", always_runs=False):
+            on_focus(w)
+            w.line(line)
+        with w.suite("except (ValueError, AssertionError, RuntimeError):", always_runs=False):
+            on_focus(w)
+    else:
+        w.line(line)
+
+
+def hook(w):
+    """Keeps what a layer saw, in the state dict. A later overwrite then shows."""
+    layers = [line.split(" = ")[0] for line in w.members if " = " in line]
+    if layers:
+        keep = f"lambda m, i, o: m.register_buffer('seen', {w.one_of('o', 'i[0]')}.detach())"
+        w.line(f"{w.rng.choice(layers)}.register_forward_hook({keep})")
+    else:
+        programs.norm(w)
+
+
+STATEMENTS = programs.STATEMENTS | {
+    **{branch: 2, conditional_expression: 1, loop: 1.5, layer_list: 1.5, passing: 2, on_focus: 4},
+    **{helper_method: 3, child_module: 3, captured: 0.7, comprehension: 0.3, failure: 1, hook: 0.5},
+}
+MODES = {
+    "training": (True, torch.enable_grad),
+    "eval": (False, torch.enable_grad),
+    "inference": (False, torch.inference_mode),
+}
+
+
+@contextlib.contextmanager
+def counting(counts):
+    """Counts how the norms ran, without a dispatch mode, which would stop overwriting."""
+    values = dn._convert.running.values
+    normalize = values.normalize
+
+    def counted(x, state, epilogue, inplace):
+        output = normalize(x, state, epilogue, inplace)
+        counts.update(
+            norms=1,
+            activations=epilogue.activation is not None,
+            residuals=epilogue.residual is not None,
+            overwrites=output is x,
+        )
+        return output
+
+    values.normalize = counted
+    try:
+        yield
+    finally:
+        values.normalize = normalize
+
+
+def corrupts_its_gradient(stock, outcome, **options):
+    """Whether the program changed, unseen by autograd, something that stock's backward reads."""
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: t.detach().clone(), lambda t: t):
+        return programs.difference(programs.run(stock, **options), outcome) is not None
+
+
+def check_program(seed, folder):
+    source = programs.generate(seed, STATEMENTS)
+    layout = random.Random(seed).choice([torch.contiguous_format, torch.channels_last])
+    original = programs.build(source, folder)
+    converted = dn.convert(copy.deepcopy(original))
+    dn.report(converted)
+    for name, (training, mode) in MODES.items():
+        stock, ours = (copy.deepcopy(model).train(training) for model in (original, converted))
+        expected = programs.run(stock, mode=mode, layout=layout)
+        actual = programs.run(ours, mode=mode, layout=layout)
+        if programs.difference(actual, expected):
+            stock = copy.deepcopy(original).train(training)
+            if corrupts_its_gradient(stock, expected, mode=mode, layout=layout):
+                expected.gradients = {}
+        programs.assert_same(actual, expected, f"# Seed {seed}, {name}, {layout}\n{source}")
+
+
+def fuzz(seeds):
+    """Returns how often a norm ran on our kernels, and how."""
+    counts = collections.Counter()
+    with tempfile.TemporaryDirectory() as folder, counting(counts):
+        for seed in seeds:
+            check_program(seed, Path(folder))
+    return counts
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--programs", type=int, default=20_000)
+    parser.add_argument("--first", type=int, default=1000, help="the first seed")
+    args = parser.parse_args()
+    torch.set_num_threads(1)
+    print(
+        f"{args.programs} programs agree:",
+        dict(fuzz(range(args.first, args.first + args.programs))),
+    )

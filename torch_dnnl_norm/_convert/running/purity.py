@@ -1,0 +1,66 @@
+"""What a program can do without running code of its own. A norm may wait through that."""
+
+from collections import OrderedDict
+from types import BuiltinFunctionType, FunctionType, ModuleType, SimpleNamespace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..._core import torch_private
+from ..._core.torch_private import constant_when_traced
+
+_STOCK_CALL = nn.Module.__call__
+SCALARS = (type(None), bool, int, float, str, type(...), torch.Size, torch.dtype, torch.device)
+TENSORS = (Tensor, nn.Parameter)
+_CONTAINERS: Any = (list, tuple, dict, OrderedDict, range, type({}.items()), type({}.values()))
+_MODULE_CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict, nn.Module)
+_CONTAINER_METHODS = ("__bool__", "__len__", "__iter__", "__getitem__")
+
+
+@constant_when_traced
+def has_stock_call(cls: type[nn.Module]) -> bool:
+    """False for nn.Module itself while torch.fx traces."""
+    return cls.__call__ is _STOCK_CALL
+
+
+def only_runs_forward(module: nn.Module) -> bool:
+    return has_stock_call(type(module)) and not torch_private.is_hooked(module)
+
+
+@constant_when_traced
+def is_plain_container(cls: type) -> bool:
+    """Whether indexing, iterating and testing an instance only reads what it holds."""
+    if cls in _CONTAINERS:
+        return True
+    stock = next((each for each in _MODULE_CONTAINERS if issubclass(cls, each)), None)
+    return stock is not None and all(
+        getattr(cls, name, None) is getattr(stock, name, None) for name in _CONTAINER_METHODS
+    )
+
+
+@constant_when_traced
+def place_of_inherited(cls: type, after: type, name: str) -> int | None:
+    """The index in `cls.__mro__` at which super() finds `name`, if that is a plain function."""
+    bases = cls.__mro__
+    for index in range(bases.index(after) + 1, len(bases)) if after in bases else ():
+        if name in vars(bases[index]):
+            return index if type(vars(bases[index])[name]) is FunctionType else None
+    return None
+
+
+@constant_when_traced
+def is_plain_attribute(cls: type[Any], name: str) -> bool:
+    """Whether reading it from an instance runs no property or `__getattr__` of the program's."""
+    if cls is ModuleType or cls in TENSORS or cls in SCALARS or cls in _CONTAINERS:
+        return True
+    if cls.__getattribute__ not in (object.__getattribute__, SimpleNamespace.__getattribute__):
+        return False
+    if getattr(cls, "__getattr__", None) not in (None, nn.Module.__getattr__):
+        return False
+    for base in cls.__mro__:
+        if name in base.__dict__:
+            kind = type(base.__dict__[name])
+            plain = FunctionType, BuiltinFunctionType, staticmethod
+            return kind in plain or not hasattr(kind, "__get__")
+    return True
