@@ -17,6 +17,8 @@ SUITES = {
     "accuracy": "accuracy.run",
     "models": "models.run",
     "compiled": "models.run_compiled",
+    "reach": "reach.run",
+    "overhead": "reach.run_overhead",
     "memory": "memory.run",
     "sync": "sync.run",
     "gpu": "gpu.run",

@@ -1,0 +1,112 @@
+"""How many of the places where a norm could be fused, `dn.convert` really fuses.
+
+It is read off the autograd graph, which knows nothing of how the converter works.
+"""
+
+import copy
+import statistics
+import time
+from argparse import Namespace
+from collections import defaultdict
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+import torch_dnnl_norm as dn
+
+from . import timing, zoo
+
+_ACTIVATIONS = ("Relu", "LeakyRelu", "Hardtanh", "Silu", "Hardswish", "Gelu", "Mish", "Elu")
+_SIDES = {"maxvit_t": 224}  # The others take any size.
+
+
+def count_sites(roots: list[Tensor]) -> int:
+    """Activations that read nothing but a norm, or a sum with a norm in it, and read it alone.
+
+    A norm of ours counts as one too, so that moving it to our kernels is not enough.
+    """
+    readers: dict[Any, list[Any]] = defaultdict(list)
+    unvisited = [root.grad_fn for root in roots if root.grad_fn is not None]
+    for node in unvisited:
+        readers[node].append(None)
+    unvisited = list(readers)
+    while unvisited:
+        node = unvisited.pop()
+        for source, _ in node.next_functions:
+            if source is not None:
+                if source not in readers:
+                    unvisited.append(source)
+                readers[source].append(node)
+
+    def only_reader(node: Any) -> Any:
+        return readers[node][0] if len(readers[node]) == 1 else None
+
+    def kind(node: Any) -> str:
+        return "" if node is None else node.name().split("Backward")[0]
+
+    activations = set()
+    for norm in [node for node in readers if "BatchNorm" in node.name()]:
+        reader = only_reader(norm)
+        if kind(reader) == "Add":
+            reader = only_reader(reader)
+        if kind(reader) in _ACTIVATIONS:
+            activations.add(reader)
+    return len(activations)
+
+
+def _step(model: nn.Module, x: Tensor) -> list[Tensor]:
+    torch.manual_seed(1)
+    return zoo.outputs(model(x))
+
+
+def run(args: Namespace) -> dict[str, Any]:
+    results = {}
+    for name, model in zoo.models(args.only):
+        side = _SIDES.get(name, 64)
+        x = torch.randn(2, 3, side, side, dtype=torch.float64)
+        expected = _step(model.double(), x)
+        began = time.perf_counter()
+        dn.convert(model)
+        seconds = time.perf_counter() - began
+        actual = _step(model, x)
+        pairs = zip(actual, expected, strict=True)
+        error = max(((a - e).abs().max() / e.abs().max()).item() for a, e in pairs)
+        sites = count_sites(expected)
+        share = 1 - count_sites(actual) / sites
+        results[name] = {"sites": sites, "share": share, "convert": seconds, "error": error}
+    rows = [
+        [n, r["sites"], r["share"], r["convert"], f"{r['error']:.0e}"] for n, r in results.items()
+    ]
+    mean = statistics.mean(result["share"] for result in results.values())
+    timing.print_table(
+        "Sites fused in training. The error is the float64 output's, relative to stock's.",
+        ["model", "sites", "share fused", "convert, s", "error"],
+        [*rows, [f"mean of {len(rows)}", "", f"{mean:.3f}", "", ""]],
+    )
+    return results
+
+
+def _tiny_step(model: nn.Module, x: Tensor) -> None:
+    with torch.set_grad_enabled(model.training):
+        result = model(x)
+        if model.training:
+            zoo.loss(result).backward()
+
+
+def run_overhead(args: Namespace) -> dict[str, Any]:
+    """Stock's time over the converted model's, on an input so small that Python dominates."""
+    results = {}
+    names = ["resnet20", "mobilenet_v2", "tf_efficientnet_lite0", "MobileNetV2", "yolo11n"]
+    for name, stock in zoo.models(args.only or names):
+        x = torch.randn(2, 3, *[4 if name == "resnet20" else 32] * 2)
+        models = {"stock": stock, "converted": dn.convert(copy.deepcopy(stock))}
+        results[name] = []
+        for training in (True, False):
+            steps = {k: partial(_tiny_step, m.train(training), x) for k, m in models.items()}
+            seconds = timing.race(steps, 5 * args.rounds)
+            results[name].append(seconds["stock"] / seconds["converted"])
+    rows = [[name, *ratios] for name, ratios in results.items()]
+    timing.print_table("Speed-up on a tiny input", ["model", "training", "inference"], rows)
+    return results
