@@ -75,8 +75,8 @@ class Expressions:
             case ast.BinOp(left, ast.Add(), right):
                 new = helper("add", self.lazy(left), self.lazy(right))
             case ast.BinOp(left, ast.Sub() | ast.Mult() | ast.Div() as operator, right):
-                name = ast.Constant(type(operator).__name__)
-                new = helper("arithmetic", name, self.lazy(left), self.lazy(right))
+                kind = ast.Constant(type(operator).__name__)
+                new = helper("arithmetic", kind, self.lazy(left), self.lazy(right))
             case ast.IfExp(test, body, orelse):
                 new = ast.IfExp(self.test(test), self.lazy(body), self.lazy(orelse))
             case _:
