@@ -43,7 +43,7 @@ def batch_norm(
     if not _is_dynamo_compiling():  # First, since packing the arguments would slow a small call.
         output = _try_ordinary_call(
             input, running_mean, running_var, weight, bias, training, momentum, eps, activation,
-            negative_slope, residual, inplace,
+            negative_slope, residual, inplace, None,
         )  # fmt: skip
         if output is not None:
             return output

@@ -25,6 +25,21 @@ struct ChannelVector {
   DType dtype = DType::kFloat32;
 };
 
+// A layer's count of batches. It is absent if `data` is null.
+struct Counter {
+  int64_t* data = nullptr;
+  bool cumulative = false;  // The running statistics weigh all batches alike.
+
+  // The weight of the batch that is about to be counted.
+  DN_INLINE double momentum(double given) const {
+    return cumulative ? 1 / (static_cast<double>(*data) + 1) : given;
+  }
+
+  DN_INLINE void advance() const {
+    if (data) ++*reinterpret_cast<uint64_t*>(data);
+  }
+};
+
 // What forward and backward share. All full-size tensors have one dtype and one layout, and may
 // start at any multiple of their element size.
 struct BatchNormProblem {
@@ -48,6 +63,8 @@ struct BatchNormForward : BatchNormProblem {
   double* stats;       // May be null. Receives the means, then the variances, computed or given.
   ChannelVector running_mean, running_variance;  // If present, the stats phase updates them.
   double momentum;
+  Counter counter;  // Only with the stats phase and an `output`.
+  double* count;    // May be null. The stats phase writes how many values a channel has.
 };
 
 // With g the gradient at the activation's argument and xhat the normalized input, the gradient
@@ -63,6 +80,19 @@ struct BatchNormBackward : BatchNormProblem {
   void* grad_input;          // May be `grad_output`.
   void* grad_residual;
   ChannelVector grad_weight, grad_bias;
+  ChannelVector shared_grad_weight, shared_grad_bias;  // Second copies, only beside those two.
+  // If there is a count of all ranks' values in a channel, `grad_means` holds sums, for each rank.
+  const double* count;
+  int64_t ranks;
+
+  // Entry `at` of the means. The ranks are added in order, so that all get the same bits.
+  DN_INLINE double grad_mean(int64_t at) const {
+    double total = grad_means[at];
+    if (!count) return total;
+    for (int64_t rank = 1; rank < ranks; ++rank)
+      total += grad_means[rank * 2 * shape.channels + at];
+    return total / (*count < 1 ? 1 : *count);
+  }
 
   DN_INLINE bool needs_sums() const {
     return grad_weight.data || grad_bias.data || (grad_input && !frozen && !grad_means);

@@ -11,6 +11,9 @@ struct MergedChannel {
 
   // Not for fewer than two values, or a count of NaN, which is how a rank reports a failure.
   DN_INLINE bool updates_running() const { return count > 1; }
+  // An empty batch counts, as it does for stock. A single value is an error where one can be
+  // raised.
+  DN_INLINE bool is_counted() const { return count >= 0 && count != 1; }
 };
 
 struct Merge {
@@ -18,10 +21,12 @@ struct Merge {
   const double* rows;       // For each rank: its count, its means, and its biased variances.
   double* stats;            // Receives the means, then the biased variances.
   double* count;
+  bool* accepted;                                // Whether no rank has reported a failure.
   ChannelVector running_mean, running_variance;  // If present, they are updated.
   double momentum;
+  Counter counter;
 
-  // Writes one channel's part of `stats` and `count`, and returns it.
+  // Writes one channel's part of the three results, and returns it.
   DN_INLINE MergedChannel merge_channel(int64_t channel) const {
     const int64_t width = 1 + 2 * channels, mean_at = 1 + channel, variance_at = mean_at + channels;
     const double *const end = rows + ranks * width, *largest = rows;
@@ -42,7 +47,7 @@ struct Merge {
     }
     stats[channel] = pivot + offset;
     stats[channels + channel] = variance;
-    if (channel == 0) *count = total;
+    if (channel == 0) *count = total, *accepted = total >= 0;
     return {total, pivot + offset, variance};
   }
 };

@@ -5,11 +5,11 @@
 
 namespace dnnl_norm::gpu {
 
-// Writes `args.stats`, and updates the running statistics.
+// Writes `args.stats` and `args.count`, and updates the running statistics.
 void compute_stats(const Device& device, const BatchNormForward& args);
 
-// Takes `args.mean` and `args.variance`. Writes the output, and copies those two to `args.stats`,
-// each if it is present.
+// Takes `args.mean` and `args.variance`. Writes the output, copies those two to `args.stats`, and
+// advances the counter, each if it is present.
 void apply(const Device& device, const BatchNormForward& args);
 
 // Writes the parameters' gradients and, unless it is null, the two rows of `grad_means`.

@@ -45,21 +45,31 @@ bool is_served(const Tensor& input, PyObject* verdicts) {
   return PyDict_GetItem(verdicts, index.ptr()) == Py_True;
 }
 
-// Takes the verdicts on devices, then the arguments of _batch_norm_eager. Returns None,
-// having done nothing, unless the call is an ordinary one.
+// The kernels advance only an ordinary counter, beside running statistics.
+bool can_count(const Tensor& counter, const Tensor& input, const OptionalTensor& mean) {
+  return mean && counter.scalar_type() == at::kLong && counter.numel() == 1 &&
+         counter.device() == input.device();
+}
+
+// Takes the verdicts on devices, then the arguments of _batch_norm_eager up to the counter, with a
+// momentum of None for a cumulative average. Returns None, having done nothing, unless the call is
+// an ordinary one.
 PyObject* batch_norm(PyObject*, PyObject* const* args, Py_ssize_t count) {
   HANDLE_TH_ERRORS
-  TORCH_CHECK_TYPE(count == 13, "expected 13 arguments, but got ", count);
+  TORCH_CHECK_TYPE(count == 14, "expected 14 arguments, but got ", count);
   PyObject* const verdicts = *args++;
-  OptionalTensor input, mean, variance, weight, bias, residual;
-  double momentum, eps, slope;
+  OptionalTensor input, mean, variance, weight, bias, residual, counter;
+  const bool cumulative = args[6] == Py_None;
+  double momentum = 0, eps, slope;
   std::optional<std::string_view> activation;
   if (!(is_plain_eager() && read_tensor(args[0], input) && input && is_served(*input, verdicts) &&
         read_tensor(args[1], mean) && read_tensor(args[2], variance) &&
         read_tensor(args[3], weight) && read_tensor(args[4], bias) && PyBool_Check(args[5]) &&
-        read_float(args[6], momentum) && read_float(args[7], eps) &&
+        (cumulative || read_float(args[6], momentum)) && read_float(args[7], eps) &&
         read_name(args[8], activation) && read_float(args[9], slope) &&
-        read_tensor(args[10], residual) && PyBool_Check(args[11]))) {
+        read_tensor(args[10], residual) && PyBool_Check(args[11]) &&
+        read_tensor(args[12], counter) &&
+        (counter ? can_count(*counter, *input, mean) : !cumulative))) {
     Py_RETURN_NONE;
   }
   static const auto op =
@@ -68,12 +78,13 @@ PyObject* batch_norm(PyObject*, PyObject* const* args, Py_ssize_t count) {
           .typed<std::tuple<OptionalTensor, Tensor>(
               const Tensor&, const OptionalTensor&, const OptionalTensor&, const OptionalTensor&,
               const OptionalTensor&, bool, double, double, std::optional<std::string_view>, double,
-              const OptionalTensor&, bool)>();
+              const OptionalTensor&, bool, const OptionalTensor&, bool)>();
   OptionalTensor output;
   {
     const pybind11::gil_scoped_release release;
-    output = std::get<0>(op.call(*input, mean, variance, weight, bias, args[5] == Py_True, momentum,
-                                 eps, activation, slope, residual, args[11] == Py_True));
+    output =
+        std::get<0>(op.call(*input, mean, variance, weight, bias, args[5] == Py_True, momentum, eps,
+                            activation, slope, residual, args[11] == Py_True, counter, cumulative));
   }
   return THPVariable_Wrap(std::move(output ? *output : *input));
   END_HANDLE_TH_ERRORS

@@ -39,11 +39,14 @@ def run_sanitized(*arguments, mutation=None):
     )
 
 
+# A process takes long to start under the sanitizer, so there is one for each of two workers.
 @pytest.mark.parametrize(
-    "name", ["cuda/test_cuda_kernels.py", "batch_norm", "lrn", "primitives/test_primitives.py"]
+    "names",
+    [("cuda/test_cuda_kernels.py", "primitives/test_primitives.py"), ("batch_norm", "lrn")],
+    ids=lambda names: names[0],
 )
-def test_clean_under_address_sanitizer(name):
-    done = run_sanitized(f"tests/{name}", "-k", "cuda_emulated")
+def test_clean_under_address_sanitizer(names):
+    done = run_sanitized(*(f"tests/{name}" for name in names), "-k", "cuda_emulated")
     assert done.returncode == 0, done.stdout[-8000:]
 
 
@@ -65,6 +68,10 @@ def check_kernels_that_share_memory():
     for name in ("three channels", "long odd planes"):
         check_batch_norm("cpu", EDGE_SHAPES[name], activation="relu")
     check_lrn("cpu", (1, 2, 40, 41), torch.float32, LAYOUTS["planar"], 3, 0.7, 0.75, 2.0, True)
+    for _ in range(4):  # In some orders of the warps, the counter is written last in any case.
+        rows, running = torch.full((1, 601), 2.0, dtype=torch.float64), torch.zeros(2, 300)
+        torch.ops.dnnl_norm._batch_norm_merge(rows, *running, 0.0, torch.tensor(0), True)
+        assert_near(running[0], torch.full((300,), 2.0))
 
 
 @pytest.mark.parametrize("mutation", BARRIERS, ids=lambda m: f"{m.file}-{m.occurrence}")

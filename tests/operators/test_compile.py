@@ -202,7 +202,7 @@ def test_statistics_that_were_given_are_not_silently_constant():
     x, layer = torch.randn(4, 3, requires_grad=True), (None, None, None, 1e-5, None, 0.0)
     with pytest.raises(RuntimeError, match="not differentiable"):
         ops._batch_norm_forward(x, x.mean(0), x.var(0), *layer, False)
-    y, _ = ops._batch_norm_apply(x, ops._batch_norm_stats(x.detach()), *layer)
+    y, _ = ops._batch_norm_apply(x, ops._batch_norm_stats(x.detach())[1:].view(2, 3), *layer)
     with pytest.raises(RuntimeError, match="not implemented"):
         y.sum().backward()
 

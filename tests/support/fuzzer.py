@@ -61,7 +61,9 @@ class Arguments:
         dtype, with_stats = rng.choice(oracle.DTYPES), rng.random() < 0.7
         wide = torch.promote_types(dtype, torch.float32)
         kinds = dict.fromkeys(FULL_SIZE, (shape, dtype))
-        kinds |= dict.fromkeys(["stats", "grad_means"], ([2, shape[1]], torch.float64))
+        kinds["stats"] = [2, shape[1]], torch.float64
+        kinds["rank_sums"] = [rng.randint(1, 3), 2, shape[1]], torch.float64
+        kinds["count"], kinds["counter"] = ([], torch.float64), ([], torch.int64)
         kinds["rows"] = [rng.randint(1, 3), 1 + 2 * shape[1]], torch.float64
         kinds["workspace"] = [(math.prod(shape) + 7) // 8 + 8], torch.uint8
         choices = {
@@ -80,6 +82,7 @@ class Arguments:
                 keep = (
                     with_stats if key.endswith(("mean", "var", "variance")) else rng.random() < 0.7
                 )
+                keep = call["rank_sums"] is not None if key == "count" else keep
                 keep = keep or kind == "Tensor" or key in ("input", "workspace")
                 size, element = kinds.get(key, ([shape[1]], wide))
                 call[key] = self.view(size, element, next(offsets)) if keep else None
@@ -151,14 +154,22 @@ def channel_sums(t):
     return t.sum([0, *range(2, t.dim())])
 
 
+def momentum_of(a):
+    return 1 / (a["counter"].item() + 1) if a.get("cumulative") else a["momentum"]
+
+
+def counted(a):
+    return {} if a.get("counter") is None else {"counter": a["counter"] + 1}
+
+
 def expected_forward(name, a, returned):
     """Returns the right return values, with None for any unchecked, and the arguments written."""
-    x, written = a["input"], {}
+    x, written = a["input"], counted(a)
     count = x.numel() // max(x.shape[1], 1)
     mean = channel_sums(x) / max(count, 1)
     variance = channel_sums((x - mean.view(-1, *[1] * (x.dim() - 2))) ** 2) / max(count, 1)
     if name == "_batch_norm_stats":
-        return [torch.stack([mean, variance])], {}
+        return [torch.cat([x.new_tensor([count]), mean, variance])], {}
     if name == "_batch_norm_apply":
         return [activate(a, layer_terms(a, x, *a["stats"])[2])], {}
     keys = ("mean", "variance") if "mean" in a else ("running_mean", "running_var")
@@ -166,7 +177,7 @@ def expected_forward(name, a, returned):
         mean, variance = a[keys[0]], a[keys[1]]
     elif a[keys[0]] is not None and count:
         for key, batch in zip(keys, [mean, variance * count / (count - 1)], strict=True):
-            written[key] = a[key].lerp(batch, a["momentum"])
+            written[key] = a[key].lerp(batch, momentum_of(a))
     y = activate(a, layer_terms(a, x, mean, variance)[2])
     stats = torch.stack([mean, variance]) if a.get("for_backward") and count else None
     if "output" in a:
@@ -198,10 +209,10 @@ def expected_backward(name, a, returned):
         g = torch.where(open_gates(a["workspace"], g.shape), g, closed)
     sums = torch.stack([channel_sums(g), channel_sums(g * xhat)])
     if name == "_batch_norm_grad_sums":
-        return [sums], {}
-    means = (
-        sums * g.shape[1] / max(g.numel(), 1) if a.get("grad_means") is None else a["grad_means"]
-    )
+        return [sums, sums[1], sums[0]], {}
+    means = sums * g.shape[1] / max(g.numel(), 1)
+    if a.get("rank_sums") is not None:
+        means = a["rank_sums"].sum(0) / a["count"].clamp(min=1)
     mean_g, mean_g_xhat = means.reshape(2, -1, *[1] * (g.dim() - 2))
     dx = scale * (g if a["frozen"] else g - mean_g - xhat * mean_g_xhat)
     grads = [dx, sums[1], sums[0], g][-len(a["wanted"]) :]
@@ -211,14 +222,15 @@ def expected_backward(name, a, returned):
 
 def expected_merge(name, a, returned):
     counts, means, variances = a["rows"].tensor_split([1, 1 + a["rows"].shape[1] // 2], 1)
-    count, written = counts.sum(), {}
+    count = counts.sum()
+    written = counted(a) if count != 1 else {}
     if count < 1:  # Counts are whole numbers, so this stands for no data at all.
         return [None, count], written
     mean = (counts * means).sum(0) / count
     variance = (counts * (variances + (means - mean) ** 2)).sum(0) / count
     if a["running_mean"] is not None and count > 1:
         for key, batch in ("running_mean", mean), ("running_var", variance * count / (count - 1)):
-            written[key] = a[key].lerp(batch, a["momentum"])
+            written[key] = a[key].lerp(batch, momentum_of(a))
     return [torch.stack([mean, variance]), count], written
 
 

@@ -17,8 +17,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 import torch_dnnl_norm as dn
-from torch_dnnl_norm._sync import exchange, reference
+from torch_dnnl_norm._sync import exchange, reference, training
+from torch_dnnl_norm._sync import function as sync_function
 
+from support import emulation
 from support.oracle import (
     ACTIVATIONS,
     DTYPES,
@@ -173,20 +175,79 @@ def test_cases(ranks, case):
     agree(ranks, check_layer, **CASES[case])
 
 
+@pytest.mark.parametrize("cumulative", [False, True])
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
-@pytest.mark.parametrize("counts", [(5, 0, 9), (0, 3), (0, 1), (0, 0), (4, torch.nan)], ids=str)
-def test_merge_kernel_has_the_bits_of_the_reference(backend, counts, dtype):
+@pytest.mark.parametrize(
+    "counts,counted",
+    [((5, 0, 9), 1), ((0, 3), 1), ((0, 1), 0), ((0, 0), 1), ((4, torch.nan), 0)],
+    ids=str,
+)
+def test_merge_kernel_has_the_bits_of_the_reference(backend, counts, counted, dtype, cumulative):
     rows = torch.rand(len(counts), 1 + 2 * 300, dtype=torch.float64)
     rows[:, 0] = torch.tensor(counts)
     rows[:, 1:301] += 1e4
-    running = torch.rand(300, 2).to(dtype)
+    running, counter = torch.rand(300, 2).to(dtype), torch.tensor(6, device=backend)
     ours = running.to(backend, copy=True)
-    actual = torch.ops.dnnl_norm._batch_norm_merge(rows.to(backend), *ours.T, 0.3)
+    *actual, accepted = torch.ops.dnnl_norm._batch_norm_merge(
+        rows.to(backend), *ours.T, 0.3, counter, cumulative
+    )
     expected = reference.merge(rows)
-    reference.update_running(*running.T, *expected, 0.3)
+    reference.update_running(*running.T, *expected, 1 / 7 if cumulative else 0.3)
     torch.testing.assert_close(
         [*actual, ours], [*expected, running], rtol=0, atol=0, equal_nan=True, check_device=False
     )
+    assert counter.item() == 6 + counted and accepted.item() == (torch.nan not in counts)
+
+
+def with_many_ranks(device):
+    with mock.patch.object(sync_function, "MOST_RANKS_IN_KERNEL", 2):
+        return check_layer(device, adds=True)
+
+
+def test_more_ranks_than_the_kernel_adds(trio):
+    agree(trio, with_many_ranks)
+
+
+def on_the_emulator(device, **case):
+    with emulation.emulate():
+        return check_layer(device, adds=True, **case)
+
+
+@pytest.mark.emulator
+@pytest.mark.parametrize("case", ["first rank empty", "cumulative average, empty rank", "rank 5"])
+def test_on_the_cuda_kernels(pools, case):
+    agree(pools(3, "cpu"), on_the_emulator, **{k: v for k, v in CASES[case].items() if k != "adds"})
+
+
+class OtherLaunches(TorchDispatchMode):
+    """Records the operators, other than ours, that would launch a kernel on a GPU."""
+
+    def __init__(self):
+        super().__init__()
+        self.names = []
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if func.namespace != "dnnl_norm" and not func.is_view and "empty" not in func.name():
+            self.names.append(func.name())
+        return func(*args, **(kwargs or {}))
+
+
+def count_launches(device, momentum):
+    layer = dn.SyncBatchNorm(8, momentum=momentum, activation="relu")
+    x, residual, grad = (torch.randn(99, 8, requires_grad=True) for _ in range(3))
+    as_on_a_gpu = mock.patch.object(training, "_is_at_hand", lambda value: False)
+    with as_on_a_gpu, emulation.emulate() as ours, OtherLaunches() as others:
+        torch.autograd.grad(layer(x, residual), [x, residual, *layer.parameters()], grad)
+    assert layer.num_batches_tracked == 1
+    gather = "c10d::_allgather_base_"
+    assert others.names == [gather, "aten::_assert_async.msg", gather]
+    assert len(ours) == 7
+
+
+@pytest.mark.emulator
+@pytest.mark.parametrize("momentum", [0.1, None])
+def test_a_step_is_ten_launches(pools, momentum):
+    pools(2, "cpu").run(count_launches, momentum)
 
 
 def reference_on_rank_0(layer):

@@ -15,6 +15,15 @@ from .state import run_counted
 
 def normalize(input: Tensor, state: State, epilogue: Epilogue, inplace: bool = False) -> Tensor:
     """Normalizes `input`, and brings the running statistics and the counter up to date."""
+    if not is_dynamo_compiling():
+        mean, var, weight, bias, training, momentum, eps, counter = state
+        residual, activation, slope = epilogue
+        output = ops.try_ordinary_call(
+            input, mean, var, weight, bias, training, momentum, eps, activation, slope, residual,
+            inplace, counter,
+        )  # fmt: skip
+        if output is not None:
+            return output
     if state.counter is None:
         return _normalize(input, state, epilogue, inplace)
     return run_counted(lambda batch: _normalize(input, batch, epilogue, inplace), input, state)
@@ -23,13 +32,6 @@ def normalize(input: Tensor, state: State, epilogue: Epilogue, inplace: bool = F
 def _normalize(input: Tensor, state: State, epilogue: Epilogue, inplace: bool) -> Tensor:
     mean, var, weight, bias, training, momentum, eps, _ = state
     residual, activation, slope = epilogue
-    if not is_dynamo_compiling():
-        output = ops.try_ordinary_call(
-            input, mean, var, weight, bias, training, momentum, eps, activation, slope, residual,
-            inplace,
-        )  # fmt: skip
-        if output is not None:
-            return output
     if not (type(momentum) is type(eps) is type(slope) is float):
         momentum, eps = checks.real("momentum", momentum), checks.real("eps", eps)
         state = State(mean, var, weight, bias, training, momentum, eps)

@@ -61,9 +61,24 @@ class Gradients(NamedTuple):
 class Merged(NamedTuple):
     stats: Tensor
     values_per_channel: Tensor
+    accepted: Tensor  # Whether no rank reported a failure.
 
 
-# Takes the arguments of `functional.batch_norm` in order. Gives None unless the call is ordinary.
+class GradientSums(NamedTuple):
+    """Each channel's sums of g and of g * xhat: in float64, and as the parameters' gradients."""
+
+    both: Tensor
+    weight: Tensor
+    bias: Tensor
+
+
+class RankSums(NamedTuple):
+    sums: Tensor  # `GradientSums.both` of each rank.
+    values_per_channel: Tensor
+
+
+# Takes the arguments of `functional.batch_norm` in order, then a counter for the kernels to
+# advance. Gives None unless the call is ordinary.
 try_ordinary_call = short_cut
 
 
@@ -105,14 +120,15 @@ def apply(input: Tensor, stats: Tensor, transform: Transform) -> Forward:
     return Forward(output, stats, workspace)
 
 
-def stats(input: Tensor) -> Tensor:
+def moments(input: Tensor) -> Tensor:
+    """A row for `merge`: the count of a channel's values, the means, and the biased variances."""
     return ops._batch_norm_stats.default(input)
 
 
-def merge(
-    rows: Tensor, running_mean: Tensor | None, running_var: Tensor | None, *, momentum: float
-) -> Merged:
-    return Merged(*ops._batch_norm_merge.default(rows, running_mean, running_var, momentum))
+def merge(rows: Tensor, state: State) -> Merged:
+    """Also brings the running statistics and the counter up to date."""
+    counting = state.momentum or 0.0, state.counter, state.momentum is None
+    return Merged(*ops._batch_norm_merge.default(rows, *state[:2], *counting))
 
 
 def backward(
@@ -121,10 +137,11 @@ def backward(
     wanted: Wanted,
     *,
     frozen: bool,
-    grad_means: Tensor | None = None,
+    ranks: RankSums | None = None,
     strides: Sequence[int] = (),
 ) -> Gradients:
-    rest = frozen, grad_means, list(wanted), list(strides)
+    sums, count = (None, None) if ranks is None else ranks
+    rest = frozen, sums, list(wanted), list(strides), count
     return Gradients(*ops._batch_norm_backward.default(grad_output, *saved.flat(), *rest))
 
 
@@ -136,6 +153,9 @@ def backward_into(
     return Gradients(grad_input, *others)
 
 
-def gradient_sums(grad_output: Tensor, saved: Saved, *, strides: Sequence[int] = ()) -> Tensor:
-    """Each channel's sums of g and of g * xhat, in float64."""
-    return ops._batch_norm_grad_sums.default(grad_output, *saved.flat(), list(strides))
+def gradient_sums(
+    grad_output: Tensor, saved: Saved, *, strides: Sequence[int] = ()
+) -> GradientSums:
+    return GradientSums(
+        *ops._batch_norm_grad_sums.default(grad_output, *saved.flat(), list(strides))
+    )

@@ -40,7 +40,7 @@ def fits_in_a_graph(group_name: str, device_type: str) -> bool:
     return any(pair in _FUNCTIONAL for pair in backends if pair.startswith(f"{device_type}:"))
 
 
-def _gather(row: Tensor, peers: Peers) -> Tensor:
+def gather(row: Tensor, peers: Peers) -> Tensor:
     """Every rank's `row`. With NCCL it is the stream that waits, not the host."""
     row = row.reshape(1, -1)
     if torch.compiler.is_compiling() or row.is_meta:
@@ -61,14 +61,9 @@ def add_rows(rows: Tensor) -> Tensor:
 
 def total(local: Tensor, peers: Peers) -> Tensor:
     """The sum over all ranks. On Gloo, all_reduce takes more round trips."""
-    return add_rows(_gather(local, peers)).view(local.shape)
-
-
-def gather_moments(stats: Tensor, count: int, peers: Peers) -> Tensor:
-    """A row for each rank: its count, and its float64 means and biased variances."""
-    return _gather(torch.cat([stats.new_full((1,), count), stats.flatten()]), peers)
+    return add_rows(gather(local, peers)).view(local.shape)
 
 
 def report_failure(channels: int, device: torch.device, peers: Peers) -> None:
-    """Takes this rank's turn in `gather_moments`, which then gives the others a count of NaN."""
-    _gather(torch.full((1 + 2 * channels,), math.nan, dtype=torch.float64, device=device), peers)
+    """Takes this rank's turn in forward's `gather`, which then gives the others a count of NaN."""
+    gather(torch.full((1 + 2 * channels,), math.nan, dtype=torch.float64, device=device), peers)

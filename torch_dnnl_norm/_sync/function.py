@@ -12,6 +12,8 @@ from . import exchange, reference
 from .exchange import Peers
 
 _RELU = Epilogue(activation="relu")
+# Each block of the kernel adds the ranks' sums for itself. For more, a launch of their own pays.
+MOST_RANKS_IN_KERNEL = 16
 
 
 class Settings(NamedTuple):
@@ -69,8 +71,7 @@ class Normalize(torch.autograd.Function):
         # The collective runs whatever this rank wants: another may want its input's gradient.
         fused = ctx.settings.on_kernels and not torch.is_grad_enabled()
         run = _on_kernels if fused else _on_reference
-        grad_input, sums, grad_residual = run(ctx, grad, input, saved, count)
-        grads = grad_input, sums[1], sums[0], grad_residual
+        grads = run(ctx, grad, input, saved, count)
         wanted = [
             grads[index].to(dtype) if ctx.needs_input_grad[index] else None
             for index, dtype in enumerate(ctx.dtypes)
@@ -80,22 +81,25 @@ class Normalize(torch.autograd.Function):
 
 def _on_kernels(
     ctx: Any, grad: Tensor, input: Tensor, saved: ops.Saved, count: Tensor
-) -> tuple[Tensor, Tensor, Tensor]:
+) -> ops.Gradients:
     if grad.stride() != input.stride() and ctx.strides:  # Once, and not in both phases.
         grad = grad.new_empty_strided(grad.shape, ctx.strides).copy_(grad)
     sums = ops.gradient_sums(grad, saved, strides=ctx.strides)
-    means = exchange.total(sums, ctx.settings.peers) / count
+    rows = exchange.gather(sums.both, ctx.settings.peers)
+    if len(rows) > MOST_RANKS_IN_KERNEL:
+        rows = exchange.add_rows(rows)
+    ranks = ops.RankSums(rows.view(-1, *sums.both.shape), count)
     activated = ctx.settings.activation is not None
     wanted = ops.Wanted(ctx.needs_input_grad[0], residual=ctx.needs_input_grad[3] and activated)
-    grads = ops.backward(grad, saved, wanted, frozen=False, grad_means=means, strides=ctx.strides)
-    return grads.input, sums, grads.residual if activated else grad
+    grads = ops.backward(grad, saved, wanted, frozen=False, ranks=ranks, strides=ctx.strides)
+    return ops.Gradients(grads.input, sums.weight, sums.bias, grads.residual if activated else grad)
 
 
 def _on_reference(
     ctx: Any, grad: Tensor, input: Tensor, saved: ops.Saved, count: Tensor
-) -> tuple[Tensor, Tensor, Tensor]:
+) -> ops.Gradients:
     weight, bias, eps, epilogue = saved.transform
-    peers, stats = ctx.settings.peers, saved.stats
+    peers, stats, count = ctx.settings.peers, saved.stats, count.clamp(min=1)
     if torch.is_grad_enabled():
         stats = reference.differentiable_stats(input, stats, count, peers)
     xhat, invstd = reference.normalize(input, stats, eps)
@@ -106,7 +110,8 @@ def _on_reference(
     elif epilogue.activation is not None:
         z = reference.preactivation(xhat, weight, bias, epilogue.residual)
         g = reference.activation_gradient(g, z, epilogue)
-    return *reference.gradients(g, xhat, invstd, weight, count, peers), g
+    grad_input, sums = reference.gradients(g, xhat, invstd, weight, count, peers)
+    return ops.Gradients(grad_input, sums[1], sums[0], g)
 
 
 @torch.no_grad()

@@ -33,11 +33,11 @@ def _center(input: Tensor, mean: Tensor) -> Tensor:
     return x - _spread(rounded, x) - _spread(mean - rounded, x)
 
 
-def local_stats(input: Tensor) -> Tensor:
+def moments(input: Tensor) -> Tensor:
     if input.numel() == 0:
-        return input.new_zeros((2, input.size(1)), dtype=torch.float64)
+        return input.new_zeros(1 + 2 * input.size(1), dtype=torch.float64)
     variance, mean = torch.var_mean(input.double(), [0, *range(2, input.dim())], correction=0)
-    return torch.stack([mean, variance])
+    return torch.cat([mean.new_full((1,), input.numel() // input.size(1)), mean, variance])
 
 
 def merge(rows: Tensor) -> tuple[Tensor, Tensor]:

@@ -41,20 +41,17 @@ def _train(
     try:
         _check_call(layer, input, state, epilogue)
         residual = None if residual is None else residual.to(input.dtype)
-        local = (ops.stats if on_kernels else reference.local_stats)(input.detach())
+        local = (ops.moments if on_kernels else reference.moments)(input.detach())
     except Exception:
         if not torch.compiler.is_compiling():
             _warn_peers(layer, input, peers)
         raise
 
-    rows = exchange.gather_moments(local, input.numel() // input.size(1), peers)
-    stats, count = _merge_and_update(rows, state)
-    _check_count(count, input)
-    if state.counter is not None:
-        state.counter.add_(count >= 0)
+    stats, count, accepted = _merge_and_update(exchange.gather(local, peers), state)
+    _check_count(count, accepted, input)
     fused = activation if on_kernels else None
     settings = Settings(float(state.eps), fused, float(slope), peers, on_kernels)
-    output = Normalize.apply(input, weight, bias, residual, stats, count.clamp(min=1), settings)
+    output = Normalize.apply(input, weight, bias, residual, stats, count, settings)
     if not on_kernels:
         return activate(output, activation, slope).to(input.dtype)
     if (observer := current_observer()) is not None:
@@ -103,9 +100,14 @@ def _warn_peers(layer: FusedBatchNorm, input: object, peers: Peers) -> None:
         exchange.report_failure(layer.num_features, device, peers)
 
 
-def _check_count(count: Tensor, input: Tensor) -> None:
-    if not count.is_cpu or torch.compiler.is_compiling():  # The host must not wait for the value.
-        torch_private.assert_async(count >= 0, _PEER_FAILED)
+def _is_at_hand(value: Tensor) -> bool:
+    """Whether reading `value` neither waits for a device nor breaks a graph."""
+    return value.is_cpu and not torch.compiler.is_compiling()
+
+
+def _check_count(count: Tensor, accepted: Tensor, input: Tensor) -> None:
+    if not _is_at_hand(count):
+        torch_private.assert_async(accepted, _PEER_FAILED)
     elif (value := count.item()) == 1:
         raise ValueError(
             "Expected more than 1 value per channel over all ranks when training, "
@@ -115,15 +117,22 @@ def _check_count(count: Tensor, input: Tensor) -> None:
         raise RuntimeError(_PEER_FAILED)
 
 
-def _merge_and_update(rows: Tensor, state: State) -> tuple[Tensor, Tensor]:
+def _merge_and_update(rows: Tensor, state: State) -> ops.Merged:
     """Leaves the running statistics alone if a rank has failed, or all hold under two values."""
-    mean, var, momentum = state.running_mean, state.running_var, state.momentum
-    if momentum is not None and not torch.compiler.is_compiling() and uses_kernels(rows, mean, var):
-        return ops.merge(rows, mean, var, momentum=momentum)
+    mean, var, counter = state.running_mean, state.running_var, state.counter
+    if (
+        not torch.compiler.is_compiling()
+        and uses_kernels(rows, mean, var, counter)
+        and (counter is None or (counter.dtype, counter.device) == (torch.int64, rows.device))
+    ):
+        return ops.merge(rows, state)
     stats, count = reference.merge(rows)
     if mean is not None and var is not None:
-        if momentum is not None:
-            reference.update_running(mean, var, stats, count, momentum)
-        elif state.counter is not None:
-            reference.update_running(mean, var, stats, count, cumulative_momentum(state.counter))
-    return stats, count
+        if state.momentum is not None:
+            reference.update_running(mean, var, stats, count, state.momentum)
+        elif counter is not None:
+            reference.update_running(mean, var, stats, count, cumulative_momentum(counter))
+    accepted = count >= 0
+    if counter is not None:
+        counter.add_((accepted & (count != 1)).to(counter.device))
+    return ops.Merged(stats, count, accepted)

@@ -170,6 +170,8 @@ class Backward final : public Phases {
       normalize_sums(channels, mean, invstd, g, g_xhat);
       store_channels(args_.grad_bias, channels, g);
       store_channels(args_.grad_weight, channels, g_xhat);
+      store_channels(args_.shared_grad_bias, channels, g);
+      store_channels(args_.shared_grad_weight, channels, g_xhat);
     } else {
       prepare(channels);
     }

@@ -85,6 +85,7 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks<T>)
         static_cast<uint8_t>(args.order_tag >> 8 * threadIdx.x);
   }
   if (args.stats) copy_stats(args);
+  if (blockIdx.x == 0 && threadIdx.x == 0) args.counter.advance();
 }
 
 template <class T>

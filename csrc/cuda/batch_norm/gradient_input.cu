@@ -33,7 +33,7 @@ DN_DEVICE void add_deferred_terms(const Plan& plan, const BatchNormBackward& arg
 #pragma unroll 1
     for (int64_t i = spot.index; i < spot.index + spot.size; ++i) {
       const int64_t index = i / plan.shape.inner % plan.shape.channels;
-      const double mean_g_xhat = args.grad_means[plan.shape.channels + index];
+      const double mean_g_xhat = args.grad_mean(plan.shape.channels + index);
       const Channel c(args, index);
       if (!defers_term<A>(c.invstd, c.weight, mean_g_xhat)) continue;
       const double term = deferred_term(to_compute(x[i]), c.mean, c.invstd, c.weight, mean_g_xhat);
@@ -50,8 +50,8 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks<T, kSmooth>)
   Walk walk(plan);
   const bool reordered = !kSmooth && is_reordered(plan, args);
   const auto lanes = per_lane(walk, shared_memory<Coefficients<A>>(), [&](int64_t index) {
-    const double mean_g = args.grad_means ? args.grad_means[index] : 0;
-    const double mean_g_xhat = args.grad_means ? args.grad_means[plan.shape.channels + index] : 0;
+    const double mean_g = args.grad_means ? args.grad_mean(index) : 0;
+    const double mean_g_xhat = args.grad_means ? args.grad_mean(plan.shape.channels + index) : 0;
     const Channel c(args, index);
     return Coefficients<A>{c.affine<A>(),
                            make_correction<A>(c.mean, c.invstd, c.weight, mean_g, mean_g_xhat),

@@ -34,7 +34,7 @@ struct alignas(2 * sizeof(A)) Sums {
 
 template <class A>
 struct SaveSums {
-  ChannelVector mean, variance, grad_weight, grad_bias;
+  ChannelVector mean, variance, grad_weight, grad_bias, shared_grad_weight, shared_grad_bias;
   double* grad_means;
   double eps;
   Shape shape;
@@ -46,6 +46,8 @@ struct SaveSums {
                           deviation_unit<A>(v.value(), eps));
     write_channel(grad_bias, channel, sums.plain);
     write_channel(grad_weight, channel, normalized);
+    write_channel(shared_grad_bias, channel, sums.plain);
+    write_channel(shared_grad_weight, channel, normalized);
     if (!grad_means) return;
     const auto count = static_cast<double>(shape.per_channel());
     grad_means[channel] = sums.plain / count;
@@ -105,8 +107,15 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks<T, kSmooth>)
 template <class T, bool kSmooth>
 void launch_sums(const Device& device, const BatchNormBackward& args, double* grad_means) {
   using A = Compute<T>;
-  const SaveSums<A> save{args.mean,  args.variance, args.grad_weight, args.grad_bias,
-                         grad_means, args.eps,      args.shape};
+  const SaveSums<A> save{args.mean,
+                         args.variance,
+                         args.grad_weight,
+                         args.grad_bias,
+                         args.shared_grad_weight,
+                         args.shared_grad_bias,
+                         grad_means,
+                         args.eps,
+                         args.shape};
   const auto launch = [&](Plan plan, auto tag) {
     using Walk = typename decltype(tag)::type;
     const auto kernel = sums_kernel<Walk, kSmooth>;

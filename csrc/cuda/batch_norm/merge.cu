@@ -1,28 +1,34 @@
-// SyncBatchNorm's merge, in one launch with a thread for each channel.
+// SyncBatchNorm's merge, in one launch.
 #include "cuda/batch_norm/channel.cuh"
 #include "cuda/phases.cuh"
 
 namespace dnnl_norm::gpu {
 namespace {
 
-__global__ void merge_ranks_kernel(const Merge args) {
-  const int64_t channel = int64_t{blockIdx.x} * blockDim.x + threadIdx.x;
-  if (channel >= args.channels) return;
-  const MergedChannel merged = args.merge_channel(channel);
-  if (!args.running_mean.data || !merged.updates_running()) return;
-  const auto update = [&](const ChannelVector& running, double batch) {
-    write_channel(running, channel,
-                  moving_average(ChannelValue(running, channel).value(), batch, args.momentum));
-  };
-  update(args.running_mean, merged.mean);
-  update(args.running_variance, unbiased(merged.variance, merged.count));
+__global__ void __launch_bounds__(kThreads) merge_ranks_kernel(const Merge args) {
+  const double momentum = args.counter.momentum(args.momentum);
+  __syncthreads();  // Every thread that needs the counter has now read it.
+  const int64_t first = int64_t{blockIdx.x} * kThreads + threadIdx.x;
+#pragma unroll 1
+  for (int64_t channel = first; channel < args.channels; channel += int64_t{gridDim.x} * kThreads) {
+    const MergedChannel merged = args.merge_channel(channel);
+    if (channel == 0 && merged.is_counted()) args.counter.advance();
+    if (!args.running_mean.data || !merged.updates_running()) continue;
+    const auto update = [&](const ChannelVector& running, double batch) {
+      write_channel(running, channel,
+                    moving_average(ChannelValue(running, channel).value(), batch, momentum));
+    };
+    update(args.running_mean, merged.mean);
+    update(args.running_variance, unbiased(merged.variance, merged.count));
+  }
 }
 
 }  // namespace
 
 void merge(Context& context, const Merge& args) {
-  Device(context).launch("merge of statistics", merge_ranks_kernel,
-                         {ceil_div(args.channels, kThreads), kThreads}, args);
+  // Nothing would order one block's reading of the counter before another's writing.
+  const int64_t blocks = args.counter.cumulative ? 1 : ceil_div(args.channels, kThreads);
+  Device(context).launch("merge of statistics", merge_ranks_kernel, {blocks, kThreads}, args);
 }
 
 }  // namespace dnnl_norm::gpu

@@ -154,9 +154,10 @@ class PlaneMoments {
 };
 
 struct SaveStats {
-  double* stats;
+  double *stats, *count;
   ChannelVector running_mean, running_variance;
   double momentum;
+  Counter counter;  // The apply phase advances it, once every channel has read it.
   Shape shape;
 
   template <class A>
@@ -165,11 +166,12 @@ struct SaveStats {
     const double variance = moments.m2 / moments.count;
     stats[channel] = moments.mean;
     stats[shape.channels + channel] = variance;
+    if (count && channel == 0) *count = moments.count;
     if (!running_mean.data) return;
     const double sample = unbiased(variance, shape.per_channel());
-    write_channel(running_mean, channel, moving_average(old_mean.value(), moments.mean, momentum));
-    write_channel(running_variance, channel,
-                  moving_average(old_variance.value(), sample, momentum));
+    const double weight = counter.momentum(momentum);
+    write_channel(running_mean, channel, moving_average(old_mean.value(), moments.mean, weight));
+    write_channel(running_variance, channel, moving_average(old_variance.value(), sample, weight));
   }
 };
 
@@ -193,8 +195,8 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks<T>)
 
 template <class T>
 void launch_stats(const Device& device, const BatchNormForward& args) {
-  const SaveStats save{args.stats, args.running_mean, args.running_variance, args.momentum,
-                       args.shape};
+  const SaveStats save{args.stats,    args.count,   args.running_mean, args.running_variance,
+                       args.momentum, args.counter, args.shape};
   const auto launch = [&](Plan plan, auto tag) {
     using Walk = typename decltype(tag)::type;
     const auto kernel = stats_kernel<Walk>;

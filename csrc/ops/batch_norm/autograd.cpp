@@ -19,6 +19,13 @@ std::tuple<Tensor, Tensor, Tensor> run_forward(const Tensor& input, const Option
                                                bool for_backward) {
   const bool update = s.training && or_undefined(s.running_mean).defined();
   const ActivationName activation = activation_name(s.activation);
+  if (s.counter) {
+    auto [output, stats, workspace] = call_operator<batch_norm_track>(
+        "dnnl_norm::_batch_norm_track", input, or_undefined(s.running_mean),
+        or_undefined(s.running_var), s.momentum, *s.counter, s.cumulative, weight, bias, residual,
+        s.eps, activation, s.slope, for_backward, s.inplace);
+    return {std::move(output).value_or(input), std::move(stats), std::move(workspace)};
+  }
   if (s.inplace) {
     auto [stats, workspace] = call_operator<batch_norm_forward_into>(
         "dnnl_norm::_batch_norm_forward_into", input, input, s.running_mean, s.running_var,

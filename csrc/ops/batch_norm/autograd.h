@@ -12,7 +12,9 @@ struct Settings {
   double momentum, eps;
   Activation activation;
   double slope;
-  bool inplace = false;  // Permits overwriting the input.
+  bool inplace = false;             // Permits overwriting the input.
+  const Tensor* counter = nullptr;  // To advance, with the running statistics.
+  bool cumulative = false;          // The counter gives the momentum.
 };
 
 struct ForwardResults {

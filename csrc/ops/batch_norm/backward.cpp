@@ -25,8 +25,9 @@ struct Backward {
   const Tensor &grad_output, &input, &stats, &workspace;
   Transform transform;
   bool frozen;
-  const Tensor& grad_means;
   Tensor grad_input = {}, grad_weight = {}, grad_bias = {}, grad_residual = {};
+  Tensor rank_sums = {}, count = {};  // Of all ranks, in place of this one's own.
+  Tensor own_sums = {};               // Receives this rank's, in float64.
 
   const Tensor& like() const { return input.defined() ? input : grad_output; }
 
@@ -41,7 +42,7 @@ struct Backward {
     check_alike(grad_output, "grad_output", like());
     check_channel_pair(stats, "stats", like());
     transform.check(like());
-    if (grad_means.defined()) check_channel_pair(grad_means, "grad_means", like());
+    if (rank_sums.defined() || count.defined()) check_ranks();
     if (!is_gated(transform.activation)) return;
     TORCH_CHECK_VALUE(workspace.defined(), "expected the workspace from forward, but got None");
     check_device(workspace, "workspace", like());
@@ -50,6 +51,21 @@ struct Backward {
                       "expected workspace to be a uint8 vector of at least ",
                       workspace_size(like()), " elements, but got ", workspace.scalar_type(),
                       workspace.sym_sizes());
+  }
+
+  void check_ranks() const {
+    TORCH_CHECK_VALUE(rank_sums.defined() && count.defined(),
+                      "expected rank_sums and count together, but one is None");
+    check_device(rank_sums, "rank_sums", like());
+    check_device(count, "count", like());
+    TORCH_CHECK(rank_sums.scalar_type() == at::kDouble && rank_sums.dim() == 3 &&
+                    expect(rank_sums.sym_size(0).sym_gt(0)) &&
+                    has_shape(rank_sums, {rank_sums.sym_size(0), 2, like().sym_size(1)}),
+                "expected rank_sums to be float64 with shape (ranks, 2, channels), but got ",
+                rank_sums.scalar_type(), rank_sums.sym_sizes());
+    TORCH_CHECK(count.scalar_type() == at::kDouble && count.dim() == 0,
+                "expected count to be a float64 scalar, but got ", count.scalar_type(),
+                count.sym_sizes());
   }
 
   Tensor new_parameter_grad(const Tensor& parameter) const {
@@ -73,6 +89,7 @@ struct Backward {
     if (like().numel() == 0) {
       if (grad_weight.defined()) grad_weight.zero_();
       if (grad_bias.defined()) grad_bias.zero_();
+      if (own_sums.defined()) own_sums.zero_();
       return;
     }
     const bool gated = is_gated(transform.activation);
@@ -83,7 +100,8 @@ struct Backward {
     args.mean = channel_vector(stats, "stats", 0);
     args.variance = channel_vector(stats, "stats", 1);
     check_storage(workspace, "workspace");
-    check_storage(grad_means, "grad_means");
+    check_storage(rank_sums, "rank_sums");
+    check_storage(count, "count");
     const Tensor x = layout.arrange(input, "input");
     const Tensor dy = layout.arrange(grad_output, "grad_output");
     const Tensor addend =
@@ -93,7 +111,7 @@ struct Backward {
       args.order = layout.axis_order();
       check_tag(bits, args.order, dy.numel());
     }
-    const Tensor means = grad_means.defined() ? grad_means.to(at::kDouble).contiguous() : Tensor();
+    const Tensor sums = rank_sums.defined() ? rank_sums.contiguous() : Tensor();
     if (!grad_input_is_new) {
       check_storage(grad_input, "grad_input");
       check_same_or_disjoint(grad_input, "grad_input", dy, "grad_output");
@@ -114,7 +132,11 @@ struct Backward {
     args.residual = data_or_null(addend);
     args.grad_output = dy.const_data_ptr();
     args.workspace = static_cast<const uint8_t*>(data_or_null(bits));
-    args.grad_means = static_cast<const double*>(data_or_null(means));
+    args.shared_grad_bias = channel_vector(own_sums, "sums", 0);
+    args.shared_grad_weight = channel_vector(own_sums, "sums", 1);
+    args.grad_means = static_cast<const double*>(data_or_null(sums));
+    args.count = static_cast<const double*>(data_or_null(count));
+    args.ranks = sums.defined() ? sums.size(0) : 0;
     args.frozen = frozen;
     context.backend().batch_norm_backward(context, args);
     if (!dx.is_same(grad_input)) grad_input.copy_(dx);
@@ -122,23 +144,20 @@ struct Backward {
   }
 };
 
-const OptionalTensor kNone;
-
-// The sums of g and of g * xhat, in float64.
-Tensor batch_norm_grad_sums(const Tensor& grad_output, const OptionalTensor& input,
-                            const Tensor& stats, const OptionalTensor& workspace,
-                            const OptionalTensor& weight, const OptionalTensor& bias,
-                            const OptionalTensor& residual, double eps, ActivationName activation,
-                            double slope, at::IntArrayRef strides) {
+// The sums of g and of g * xhat in float64, and the same as the weight's and the bias's gradients.
+std::tuple<Tensor, Tensor, Tensor> batch_norm_grad_sums(
+    const Tensor& grad_output, const OptionalTensor& input, const Tensor& stats,
+    const OptionalTensor& workspace, const OptionalTensor& weight, const OptionalTensor& bias,
+    const OptionalTensor& residual, double eps, ActivationName activation, double slope,
+    at::IntArrayRef strides) {
   const Transform transform(weight, bias, residual, eps, activation, slope);
-  Backward call{grad_output, or_undefined(input), stats, or_undefined(workspace), transform,
-                true,        or_undefined(kNone)};
+  Backward call{grad_output, or_undefined(input), stats, or_undefined(workspace), transform, true};
   call.check(true);
-  Tensor sums = new_channel_pair(call.like());
-  call.grad_bias = sums.select(0, 0);
-  call.grad_weight = sums.select(0, 1);
-  call.run(Layout(call.like(), strides), true);
-  return sums;
+  const Layout layout(call.like(), strides);
+  call.own_sums = new_channel_pair(call.like());
+  call.allocate(layout, true, true, false);
+  call.run(layout, true);
+  return {std::move(call.own_sums), std::move(call.grad_weight), std::move(call.grad_bias)};
 }
 
 }  // namespace
@@ -149,8 +168,8 @@ std::tuple<Tensor, Tensor, Tensor> batch_norm_backward_into(
     const OptionalTensor& bias, const OptionalTensor& residual, double eps,
     ActivationName activation, double slope, bool frozen, std::array<bool, 3> wanted) {
   const Transform transform(weight, bias, residual, eps, activation, slope);
-  Backward call{grad_output, or_undefined(input), stats,     or_undefined(workspace), transform,
-                frozen,      or_undefined(kNone), grad_input};
+  Backward call{grad_output, or_undefined(input), stats, or_undefined(workspace), transform,
+                frozen,      grad_input};
   call.check(wanted[0]);
   TORCH_CHECK(grad_input.defined(), "expected grad_input to be a tensor, but got None");
   check_alike(grad_input, "grad_input", call.like());
@@ -166,11 +185,12 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> batch_norm_backward(
     const Tensor& grad_output, const OptionalTensor& input, const Tensor& stats,
     const OptionalTensor& workspace, const OptionalTensor& weight, const OptionalTensor& bias,
     const OptionalTensor& residual, double eps, ActivationName activation, double slope,
-    bool frozen, const OptionalTensor& grad_means, std::array<bool, 4> wanted,
-    at::IntArrayRef strides) {
+    bool frozen, const OptionalTensor& rank_sums, std::array<bool, 4> wanted,
+    at::IntArrayRef strides, const OptionalTensor& count) {
   const Transform transform(weight, bias, residual, eps, activation, slope);
-  Backward call{grad_output, or_undefined(input),     stats, or_undefined(workspace), transform,
-                frozen,      or_undefined(grad_means)};
+  Backward call{grad_output, or_undefined(input), stats, or_undefined(workspace), transform,
+                frozen};
+  call.rank_sums = or_undefined(rank_sums), call.count = or_undefined(count);
   call.check(wanted[1]);
   const Layout layout(call.like(), strides);
   if (wanted[0]) call.grad_input = layout.allocate();
@@ -184,17 +204,20 @@ TORCH_LIBRARY_FRAGMENT(dnnl_norm, m) {
   const std::string saved =
       std::string("Tensor grad_output, Tensor? input, Tensor stats, Tensor? workspace, ") +
       Transform::kSchema;
-  // `wanted` selects among the gradients of the input, weight, bias and residual.
-  define_kernel(m,
-                "_batch_norm_backward(" + saved +
-                    ", bool frozen, Tensor? grad_means, bool[4] wanted, int[] strides) -> "
-                    "(Tensor, Tensor, Tensor, Tensor)",
-                batch_norm_backward);
+  // `wanted` selects among the gradients of the input, weight, bias and residual. `rank_sums`
+  // holds each rank's result of _batch_norm_grad_sums, and `count` their values in a channel.
+  define_kernel(
+      m,
+      "_batch_norm_backward(" + saved +
+          ", bool frozen, Tensor? rank_sums, bool[4] wanted, int[] strides, Tensor? count=None) -> "
+          "(Tensor, Tensor, Tensor, Tensor)",
+      batch_norm_backward);
   define_kernel(m,
                 "_batch_norm_backward_into(Tensor(a!) grad_input, " + saved +
                     ", bool frozen, bool[3] wanted) -> (Tensor, Tensor, Tensor)",
                 batch_norm_backward_into);
-  define_kernel(m, "_batch_norm_grad_sums(" + saved + ", int[] strides) -> Tensor",
+  define_kernel(m,
+                "_batch_norm_grad_sums(" + saved + ", int[] strides) -> (Tensor, Tensor, Tensor)",
                 batch_norm_grad_sums);
 }
 

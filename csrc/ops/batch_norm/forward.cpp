@@ -1,6 +1,7 @@
 // BatchNorm's forward operators. The kernels run in the layout of the output.
 #include <ATen/ops/empty.h>
 
+#include "ops/batch_norm/counter.h"
 #include "ops/batch_norm/operators.h"
 #include "ops/context.h"
 #include "ops/kernel_arguments.h"
@@ -15,7 +16,9 @@ struct Forward {
   std::optional<double> momentum;  // If there is one, `mean` and `variance` are running statistics.
   Transform transform;
   bool for_backward;
-  Tensor output = {}, stats = {}, workspace = {};
+  Tensor output = {}, stats = {}, workspace = {}, counter = {};
+  bool cumulative = false;
+  bool as_row = false;  // `stats` is flat, and starts with the count of a channel's values.
 
   bool keeps_bits() const { return for_backward && is_gated(transform.activation); }
 
@@ -35,7 +38,11 @@ struct Forward {
   }
 
   void allocate_saved() {
-    stats = for_backward ? new_channel_pair(input) : new_nothing(input);
+    if (as_row) {
+      stats = at::empty_symint({1 + 2 * input.sym_size(1)}, input.options().dtype(at::kDouble));
+    } else {
+      stats = for_backward ? new_channel_pair(input) : new_nothing(input);
+    }
     workspace = at::empty_symint({keeps_bits() ? workspace_size(input) : 0},
                                  input.options().dtype(at::kByte));
   }
@@ -54,6 +61,7 @@ struct Forward {
     if (input.numel() == 0) {
       stats.zero_();
       workspace.zero_();
+      if (counter.defined()) counter.add_(1);
       return;
     }
     const Layout layout = keeps_bits() ? preferred.with_nameable_order() : preferred;
@@ -81,6 +89,7 @@ struct Forward {
       begin_updating(mean);
       begin_updating(variance);
       args.momentum = *momentum;
+      args.counter = begin_counting(counter, cumulative);
     }
     if (!output_is_new) begin_writing(output);
     (momentum ? args.running_mean : args.mean) = channel_vector(mean, "running_mean");
@@ -90,6 +99,7 @@ struct Forward {
     args.input = x.const_data_ptr();
     args.residual = data_or_null(addend);
     args.stats = for_backward ? stats.mutable_data_ptr<double>() : nullptr;
+    if (as_row) args.count = args.stats++;
     if (keeps_bits()) {
       args.workspace = workspace.mutable_data_ptr<uint8_t>();
       args.order_tag = layout.axis_order().tag;
@@ -112,6 +122,7 @@ const OptionalTensor kNone;
 Tensor batch_norm_stats(const Tensor& input) {
   const Tensor none;
   Forward call{input, none, none, std::nullopt, {kNone, kNone, kNone, 0, std::nullopt, 0}, true};
+  call.as_row = true;
   call.check();
   call.run(Layout(input), true);
   return call.stats;
@@ -150,6 +161,24 @@ std::tuple<Tensor, Tensor, Tensor> batch_norm_update(
       .into_new_output();
 }
 
+std::tuple<OptionalTensor, Tensor, Tensor> batch_norm_track(
+    const Tensor& input, const Tensor& running_mean, const Tensor& running_var, double momentum,
+    const Tensor& counter, bool cumulative, const OptionalTensor& weight,
+    const OptionalTensor& bias, const OptionalTensor& residual, double eps,
+    ActivationName activation, double slope, bool for_backward, bool inplace) {
+  const Transform transform(weight, bias, residual, eps, activation, slope);
+  Forward call{input, running_mean, running_var, momentum, transform, for_backward};
+  call.check();
+  check_counter(counter, cumulative, input);
+  call.counter = counter, call.cumulative = cumulative;
+  if (inplace) check_dense(input, "input");
+  const Layout layout(input);
+  call.output = inplace ? input : layout.allocate();
+  call.run(layout, !inplace);
+  return {inplace ? std::nullopt : OptionalTensor(std::move(call.output)), std::move(call.stats),
+          std::move(call.workspace)};
+}
+
 std::tuple<Tensor, Tensor> batch_norm_forward_into(
     const Tensor& output, const Tensor& input, const OptionalTensor& mean,
     const OptionalTensor& variance, std::optional<double> momentum, const OptionalTensor& weight,
@@ -178,12 +207,20 @@ TORCH_LIBRARY_FRAGMENT(dnnl_norm, m) {
                 "float momentum, " +
                     rest + " -> (Tensor, Tensor, Tensor)",
                 batch_norm_update, Derivative::kInAutogradFile);
+  // As that, and counts the batch. The output is None if it has overwritten the input.
+  define_kernel(
+      m,
+      "_batch_norm_track(Tensor(d!) input, Tensor(a!) running_mean, Tensor(b!) running_var, "
+      "float momentum, Tensor(c!) counter, bool cumulative, " +
+          transform + ", bool for_backward, bool inplace) -> (Tensor?, Tensor, Tensor)",
+      batch_norm_track, Derivative::kNone, Use::kEagerOnly);
   // With a momentum, `mean` and `variance` are running statistics to update.
   define_kernel(m,
                 "_batch_norm_forward_into(Tensor(c!) output, Tensor input, Tensor(a!)? mean, "
                 "Tensor(b!)? variance, float? momentum, " +
                     rest + " -> (Tensor, Tensor)",
                 batch_norm_forward_into);
+  // Returns a row for _batch_norm_merge.
   define_kernel(m, "_batch_norm_stats(Tensor input) -> Tensor", batch_norm_stats);
   // Returns the output and the workspace. Only its caller knows how `stats` depends on the input.
   define_kernel(

@@ -1,6 +1,7 @@
 // The operator that merges every rank's statistics for SyncBatchNorm.
 #include <ATen/ops/empty.h>
 
+#include "ops/batch_norm/counter.h"
 #include "ops/context.h"
 #include "ops/kernel_arguments.h"
 #include "ops/overlap.h"
@@ -18,8 +19,11 @@ void check_running(const Tensor& running, const char* name, const Tensor& rows, 
   check_disjoint(running, name, rows, "rows");
 }
 
-std::tuple<Tensor, Tensor> batch_norm_merge(const Tensor& rows, const OptionalTensor& running_mean,
-                                            const OptionalTensor& running_var, double momentum) {
+std::tuple<Tensor, Tensor, Tensor> batch_norm_merge(const Tensor& rows,
+                                                    const OptionalTensor& running_mean,
+                                                    const OptionalTensor& running_var,
+                                                    double momentum, const OptionalTensor& counter,
+                                                    bool cumulative) {
   TORCH_CHECK(rows.defined(), "expected rows to be a tensor, but got None");
   TORCH_CHECK(rows.scalar_type() == at::kDouble && rows.dim() == 2 && rows.size(0) > 0 &&
                   rows.size(1) > 1 && rows.size(1) % 2 == 1,
@@ -32,11 +36,13 @@ std::tuple<Tensor, Tensor> batch_norm_merge(const Tensor& rows, const OptionalTe
   TORCH_CHECK_VALUE(mean.defined() == variance.defined(),
                     "expected running_mean and running_var together, but one is None");
   TORCH_CHECK_VALUE(std::isfinite(momentum), "expected momentum to be finite, but got ", momentum);
+  check_counter(or_undefined(counter), cumulative, rows);
 
   DeviceContext context(rows.device());
   Merge args{rows.size(0), rows.size(1) / 2, rows.const_data_ptr<double>()};
   Tensor stats = at::empty({2, args.channels}, rows.options());
   Tensor count = at::empty({}, rows.options());
+  Tensor accepted = at::empty({}, rows.options().dtype(at::kBool));
   if (mean.defined()) {
     check_running(mean, "running_mean", rows, args.channels);
     check_running(variance, "running_var", rows, args.channels);
@@ -46,20 +52,24 @@ std::tuple<Tensor, Tensor> batch_norm_merge(const Tensor& rows, const OptionalTe
   }
   args.stats = stats.mutable_data_ptr<double>();
   args.count = count.mutable_data_ptr<double>();
+  args.accepted = accepted.mutable_data_ptr<bool>();
   args.running_mean = channel_vector(mean, "running_mean");
   args.running_variance = channel_vector(variance, "running_var");
   args.momentum = momentum;
+  args.counter = begin_counting(or_undefined(counter), cumulative);
   context.backend().merge(context, args);
-  return {std::move(stats), std::move(count)};
+  return {std::move(stats), std::move(count), std::move(accepted)};
 }
 
 }  // namespace
 
-// A row is a rank's count, means and variances. Returns the stats and the count.
+// A row is a rank's count, means and variances. Returns the stats, the count, and whether
+// every rank accepted its input.
 TORCH_LIBRARY_FRAGMENT(dnnl_norm, m) {
   define_kernel(m,
                 "_batch_norm_merge(Tensor rows, Tensor(a!)? running_mean, Tensor(b!)? running_var, "
-                "float momentum) -> (Tensor, Tensor)",
+                "float momentum, Tensor(c!)? counter=None, bool cumulative=False) -> (Tensor, "
+                "Tensor, Tensor)",
                 batch_norm_merge, Derivative::kNone, Use::kEagerOnly);
 }
 

@@ -21,6 +21,12 @@ std::tuple<Tensor, Tensor, Tensor> batch_norm_update(
     const OptionalTensor& weight, const OptionalTensor& bias, const OptionalTensor& residual,
     double eps, ActivationName activation, double slope, bool for_backward);
 
+std::tuple<OptionalTensor, Tensor, Tensor> batch_norm_track(
+    const Tensor& input, const Tensor& running_mean, const Tensor& running_var, double momentum,
+    const Tensor& counter, bool cumulative, const OptionalTensor& weight,
+    const OptionalTensor& bias, const OptionalTensor& residual, double eps,
+    ActivationName activation, double slope, bool for_backward, bool inplace);
+
 std::tuple<Tensor, Tensor> batch_norm_forward_into(
     const Tensor& output, const Tensor& input, const OptionalTensor& mean,
     const OptionalTensor& variance, std::optional<double> momentum, const OptionalTensor& weight,
@@ -31,8 +37,8 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> batch_norm_backward(
     const Tensor& grad_output, const OptionalTensor& input, const Tensor& stats,
     const OptionalTensor& workspace, const OptionalTensor& weight, const OptionalTensor& bias,
     const OptionalTensor& residual, double eps, ActivationName activation, double slope,
-    bool frozen, const OptionalTensor& grad_means, std::array<bool, 4> wanted,
-    at::IntArrayRef strides);
+    bool frozen, const OptionalTensor& rank_sums, std::array<bool, 4> wanted,
+    at::IntArrayRef strides, const OptionalTensor& count);
 
 std::tuple<Tensor, Tensor, Tensor> batch_norm_backward_into(
     const Tensor& grad_input, const Tensor& grad_output, const OptionalTensor& input,

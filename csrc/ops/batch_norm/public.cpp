@@ -49,9 +49,11 @@ ForwardResults checked_forward(const Tensor& input, const OptionalTensor& runnin
                                const OptionalTensor& running_var, const OptionalTensor& any_weight,
                                const OptionalTensor& any_bias, bool training, double momentum,
                                double eps, ActivationName activation, double slope,
-                               const OptionalTensor& any_residual, bool inplace) {
-  const Settings s{running_mean, running_var, training, momentum, eps, parse_activation(activation),
-                   slope,        inplace};
+                               const OptionalTensor& any_residual, bool inplace,
+                               const Tensor* counter = nullptr, bool cumulative = false) {
+  const Settings s{
+      running_mean, running_var, training, momentum,  eps, parse_activation(activation),
+      slope,        inplace,     counter,  cumulative};
   const OptionalTensor weight = flat(any_weight), bias = flat(any_bias);
   check_call(input, weight, bias, s);
   OptionalTensor residual = or_none(or_undefined(any_residual));
@@ -76,9 +78,13 @@ std::tuple<OptionalTensor, Tensor> batch_norm_eager(
     const Tensor& input, const OptionalTensor& running_mean, const OptionalTensor& running_var,
     const OptionalTensor& weight, const OptionalTensor& bias, bool training, double momentum,
     double eps, ActivationName activation, double slope, const OptionalTensor& residual,
-    bool inplace) {
+    bool inplace, const OptionalTensor& counter, bool cumulative) {
+  const bool counts = or_undefined(counter).defined();
+  TORCH_CHECK_VALUE(counts ? training : !cumulative,
+                    "expected a counter only in training, and one for a cumulative average");
   ForwardResults results = checked_forward(input, running_mean, running_var, weight, bias, training,
-                                           momentum, eps, activation, slope, residual, inplace);
+                                           momentum, eps, activation, slope, residual, inplace,
+                                           counts ? &*counter : nullptr, cumulative);
   if (results.output.is_same(input)) return {std::nullopt, std::move(results.stats)};
   return {std::move(results.output), std::move(results.stats)};
 }
@@ -94,7 +100,8 @@ TORCH_LIBRARY_FRAGMENT(dnnl_norm, m) {
   // Returns the output, or None if it has overwritten the input, and the stats.
   define(m,
          "_batch_norm_eager(Tensor(c!) input, " + arguments +
-             ", bool inplace=False) -> (Tensor?, Tensor)",
+             ", bool inplace=False, Tensor(d!)? counter=None, bool cumulative=False) -> (Tensor?, "
+             "Tensor)",
          Use::kEagerOnly);
 }
 
