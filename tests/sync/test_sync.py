@@ -665,3 +665,18 @@ class Calls(nn.Module):
 
 def test_tracing_never_drops_the_synchronization(pair):
     pair.run(traced)
+
+
+def distributed_tensor(device):
+    from torch.distributed.tensor import DTensor, Shard
+
+    mesh = dist.init_device_mesh(device, (2,))
+    x = DTensor.from_local(torch.randn(4, 3, device=device), mesh, [Shard(0)])
+    layer = dn.SyncBatchNorm(3, device=device)
+    with pytest.raises(TypeError, match=r"got a DTensor: pass input\.to_local"):
+        layer(x)
+    assert layer(x.to_local()).shape == (4, 3) and layer.num_batches_tracked == 1
+
+
+def test_a_dtensor_is_refused_by_name(pools):
+    pools(2, "cpu").run(distributed_tensor)

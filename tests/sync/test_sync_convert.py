@@ -156,3 +156,21 @@ def test_torchscript_in_eval_mode():
         torch.testing.assert_close(other(x), model(x))
     with pytest.raises(torch.jit.Error, match="cannot synchronize"):
         scripted.train()(x)
+
+
+@pytest.mark.parametrize("with_activation", [False, True])
+@pytest.mark.parametrize("route", ["convert", "convert_sync_batchnorm"])
+def test_timm_freezes_a_synchronized_model(route, with_activation):
+    timm = pytest.importorskip("timm")
+    norm = timm.layers.BatchNormAct2d(3) if with_activation else nn.BatchNorm2d(3)
+    stock = nn.Sequential(nn.Sequential(norm))
+    model = copy.deepcopy(stock)
+    if route == "convert":
+        dn.convert(timm.layers.convert_sync_batchnorm(model))
+    else:
+        synchronize(model)
+    assert isinstance(model[0][0], dn.SyncBatchNorm)
+    for each in (stock, model):
+        timm.utils.freeze(each, ["0"])
+    assert_same_step(model, stock, torch.randn(2, 3, 4, 4) - 1)
+    assert not model[0][0].running_mean.any()
