@@ -1,4 +1,4 @@
-"""Trains a small residual CNN on handwritten digits twice: on stock layers, then on fused ones."""
+"""Converts a small residual CNN, says what that gains, and trains it beside its stock self."""
 
 import argparse
 import copy
@@ -11,7 +11,6 @@ import torch
 import torch.nn.functional as F
 from sklearn.datasets import load_digits
 from torch import Tensor, nn
-from torchvision.models.resnet import BasicBlock
 from tqdm import tqdm
 
 import torch_dnnl_norm as dn
@@ -26,14 +25,32 @@ def load_data() -> tuple[Tensor, Tensor]:
     return F.interpolate(images, 32, mode="bilinear")[order], torch.tensor(digits.target)[order]
 
 
-def make_network() -> nn.Module:
-    def stage(inputs: int, outputs: int, stride: int) -> list[nn.Module]:
-        convolution = nn.Conv2d(inputs, outputs, 3, stride, 1, bias=False)
-        return [convolution, nn.BatchNorm2d(outputs), nn.ReLU(True), BasicBlock(outputs, outputs)]
+class Stage(nn.Module):
+    """Plain PyTorch, as one would write it without this package."""
 
-    head = nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(32, 10)
-    network = nn.Sequential(*stage(1, 16, 1), *stage(16, 32, 2), *head)
-    return network.to(memory_format=torch.channels_last)
+    def __init__(self, inputs: int, outputs: int, stride: int) -> None:
+        super().__init__()
+        self.conv1 = nn.Conv2d(inputs, outputs, 3, stride, 1, bias=False)
+        self.conv2 = nn.Conv2d(outputs, outputs, 3, 1, 1, bias=False)
+        self.conv3 = nn.Conv2d(outputs, outputs, 3, 1, 1, bias=False)
+        self.bn1, self.bn2, self.bn3 = (nn.BatchNorm2d(outputs) for _ in range(3))
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = F.relu(self.bn1(self.conv1(x)))
+        out = F.relu(self.bn2(self.conv2(x)))
+        out = self.bn3(self.conv3(out))
+        out += x
+        return F.relu(out)
+
+
+class Network(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.fine, self.coarse = Stage(1, 16, 1), Stage(16, 32, 2)
+        self.classifier = nn.Linear(32, 10)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.classifier(self.coarse(self.fine(x)).mean((2, 3)))
 
 
 def train(
@@ -66,8 +83,9 @@ def main() -> None:
 
     torch.manual_seed(0)
     images, labels = load_data()
-    stock = make_network()
+    stock = Network().to(memory_format=torch.channels_last)
     fused = dn.convert(copy.deepcopy(stock))  # The only line that differs.
+    print(dn.report(fused), dn.benchmark(stock, images[:BATCH]), sep="\n\n", end="\n\n")
 
     lines = []
     for name, model in ("stock", stock), ("fused", fused):

@@ -2,6 +2,7 @@
 
 from . import _backend, functional, primitives
 from ._batch_norm.modules import BatchNorm1d, BatchNorm2d, BatchNorm3d
+from ._benchmark import benchmark
 from ._convert import convert, report, revert
 from ._core.enums import Algorithm, Flags, PrimitiveKind, PropKind
 from ._core.library import info
@@ -21,6 +22,7 @@ __all__ = [
     "PrimitiveKind",
     "PropKind",
     "SyncBatchNorm",
+    "benchmark",
     "convert",
     "functional",
     "info",

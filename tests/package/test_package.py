@@ -50,14 +50,14 @@ def test_nothing_else_is_public():
         ("alexnet", ["--batch", 1], r"stock LRN: loss (\d+\.\d\d).*\nour LRN: loss \1"),
         (
             "train_digits",
-            ["--epochs", 4, "--plot", "{folder}/loss.png"],
-            "fused: test accuracy (9|100)",
+            ["--epochs", 6, "--plot", "{folder}/loss.png"],
+            r"(?s)6 fused with an activation, 2 with.*\nrecompute .*fused: test accuracy (9|100)",
         ),
     ],
     ids=["primitives_step", "alexnet", "train_digits"],
 )
 def test_examples(script, options, expected, tmp_path):
-    for module in ("sklearn", "matplotlib", "torchvision") if script == "train_digits" else ():
+    for module in ("sklearn", "matplotlib") if script == "train_digits" else ():
         pytest.importorskip(module)
     result = python(f"examples/{script}.py", *(str(o).format(folder=tmp_path) for o in options))
     assert result.returncode == 0, result.stderr

@@ -1,19 +1,18 @@
 """Runs a model once, to learn how each of its norms really ran, and leaves it as it was."""
 
 import contextlib
-import random
 import sys
 from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from .._batch_norm.modules import FusedBatchNorm
 from .._core import torch_private
 from .._core.activations import Activation
+from .._core.isolation import cloned, random_state_kept
 from .analysis import Outcome
 from .running.waiting import Waiting
 
@@ -42,29 +41,6 @@ def observe(
         Waiting.listener = listen
         model(*cloned(inputs), **cloned(keywords))
     return outcomes
-
-
-def cloned(inputs: Any) -> Any:
-    """For a model that writes to its inputs."""
-    if isinstance(inputs, Tensor):
-        return inputs.detach().clone().requires_grad_(inputs.requires_grad)
-    if type(inputs) in (tuple, list):
-        return type(inputs)(map(cloned, inputs))
-    if type(inputs) is dict:
-        return {name: cloned(value) for name, value in inputs.items()}
-    return inputs
-
-
-@contextlib.contextmanager
-def random_state_kept(model: nn.Module) -> Iterator[None]:
-    devices = {t.device.index for t in (*model.parameters(), *model.buffers()) if t.is_cuda}
-    python_state, numpy_state = random.getstate(), np.random.get_state()
-    try:
-        with torch.random.fork_rng(devices):
-            yield
-    finally:
-        random.setstate(python_state)
-        np.random.set_state(numpy_state)
 
 
 @contextlib.contextmanager

@@ -1,0 +1,85 @@
+"""One step of a model, and what it computes, costs and holds."""
+
+import contextlib
+import dataclasses
+import time
+import weakref
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .._core.isolation import cloned
+
+
+def tensors_in(value: Any) -> Iterator[Tensor]:
+    if isinstance(value, Tensor):
+        yield value
+    elif isinstance(value, Mapping):
+        yield from tensors_in(list(value.values()))
+    elif dataclasses.is_dataclass(value):
+        yield from tensors_in([getattr(value, field.name) for field in dataclasses.fields(value)])
+    elif isinstance(value, list | tuple):
+        for item in value:
+            yield from tensors_in(item)
+
+
+@dataclasses.dataclass
+class Step:
+    """Forward and backward for a model in training, and else inference."""
+
+    model: nn.Module
+    inputs: tuple[tuple[Any, ...], dict[str, Any]]
+    block: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext
+
+    def __post_init__(self) -> None:
+        tensors = tensors_in([self.inputs, [*self.model.parameters(), *self.model.buffers()]])
+        self.gpus = {tensor.device for tensor in tensors if tensor.is_cuda}
+
+    def inspect(self) -> tuple[list[Tensor], int]:
+        """The outputs, and the bytes that are held for backward and would otherwise be free."""
+        storages: weakref.WeakSet[Any] = weakref.WeakSet()
+
+        def note(tensor: Tensor) -> Tensor:
+            if tensor.layout is torch.strided:
+                storages.add(tensor.untyped_storage())
+            return tensor.detach()
+
+        inputs = cloned(self.inputs)
+        with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+            outputs = self._forward(inputs)
+        for tensor in tensors_in([inputs, [*self.model.parameters(), *self.model.buffers()]]):
+            if tensor.layout is torch.strided:
+                storages.discard(tensor.untyped_storage())
+        held = sum(storage.nbytes() for storage in storages)
+        self._backward(outputs)
+        return [output.detach() for output in outputs], held
+
+    def time(self) -> float:
+        inputs = cloned(self.inputs)
+        self.model.zero_grad()
+        began = self._now()
+        self._backward(self._forward(inputs))
+        return self._now() - began
+
+    def _now(self) -> float:
+        for gpu in self.gpus:
+            torch.cuda.synchronize(gpu)
+        return time.perf_counter()
+
+    def _forward(self, inputs: Any) -> list[Tensor]:
+        torch.clear_autocast_cache()  # A real step would enter autocast anew.
+        with torch.set_grad_enabled(self.model.training), self.block():
+            return list(tensors_in(self.model(*inputs[0], **inputs[1])))
+
+    def _backward(self, outputs: list[Tensor]) -> None:
+        if not self.model.training:
+            return
+        if not (roots := [output for output in outputs if output.requires_grad]):
+            raise ValueError(
+                "expected a model in training to return a tensor that requires grad: "
+                "call eval() to time inference"
+            )
+        with torch.autocast(roots[0].device.type, enabled=False):
+            torch.autograd.backward(roots, [torch.ones_like(root) for root in roots])
