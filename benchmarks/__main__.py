@@ -17,6 +17,7 @@ SUITES = {
     "accuracy": "accuracy.run",
     "models": "models.run",
     "compiled": "models.run_compiled",
+    "inside": "inside.run",
     "reach": "reach.run",
     "overhead": "reach.run_overhead",
     "memory": "memory.run",
@@ -44,7 +45,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--seed", type=int, default=0, help="for the sweep")
     add("--default-allocator", action="store_true", help="leave glibc's malloc as users have it")
     add("--json", type=Path, help="save the figures here")
-    add("--chart", type=Path, help="draw the layers and lrn suites here")
+    add("--chart", type=Path, help="draw the memory suite here")
     return parser.parse_args()
 
 
@@ -85,7 +86,7 @@ def main() -> None:
     if args.chart:
         from . import chart
 
-        chart.draw(results.get("layers", {}) | results.get("lrn", {}), args.chart)
+        chart.draw(results["memory"], args.chart)
 
 
 if __name__ == "__main__":

@@ -1,34 +1,31 @@
-"""Draws the layer benchmarks: each contender's time as a multiple of a plain copy."""
+"""Draws the memory suite: each whole model's time and memory, as a fraction of stock's."""
 
 from pathlib import Path
 
 import matplotlib.pyplot as plt
 
-from .contenders import LAYOUTS, NAMES
-
-_COLOURS = dict(
-    zip(NAMES[1:], ["#d1495b", "#30638e", "#00798c", "#8d96a3", "#4f5561"], strict=True)
-)
+_COLOURS = {"stock": "#8d96a3", "converted": "#30638e", "recompute": "#d1495b"}
+_LABELS = {"stock": "stock", "converted": "dn.convert", "recompute": "and dn.recompute()"}
+_PANELS = {"seconds": "Time of forward + backward", "held": "Memory held for backward"}
 
 
 def draw(results: dict, path: Path) -> None:
-    figure, panels = plt.subplots(1, len(results), figsize=(2.3 * len(results), 3.3), squeeze=False)
-    bars = {}
-    for panel, (title, by_layout) in zip(panels[0], results.items(), strict=True):
-        for group, layout in enumerate(LAYOUTS):
-            times = by_layout[layout]
-            for slot, name in enumerate(name for name in _COLOURS if name in times):
-                multiple = times[name] / times["copy"]
-                bars[name] = panel.barh(6 * group + slot, multiple, color=_COLOURS[name])
-                panel.bar_label(bars[name], fmt="%.1f", padding=2, fontsize=9)
-        panel.set_title(title.replace(", ", "\n"), fontsize=10)
-        panel.set_yticks([2, 8], LAYOUTS, rotation=90, va="center")
+    figure, panels = plt.subplots(1, 2, figsize=(9, 0.62 * len(results) + 1.1), sharey=True)
+    for panel, (key, title) in zip(panels, _PANELS.items(), strict=True):
+        for slot, (variant, colour) in enumerate(_COLOURS.items()):
+            shares = [model[variant][key] / model["stock"][key] for model in results.values()]
+            places = [4 * index + slot for index in range(len(results))]
+            bars = panel.barh(places, shares, 1, color=colour, label=_LABELS[variant])
+            if variant != "stock":
+                panel.bar_label(bars, fmt="%.2f", padding=2, fontsize=8)
+        panel.set_title(f"{title} (stock = 1)", fontsize=10)
         panel.set_xticks([])
-        panel.margins(x=0.25)
-        panel.invert_yaxis()
+        panel.margins(x=0.1, y=0.02)
         panel.spines[["top", "right", "bottom"]].set_visible(False)
-    figure.suptitle("Time as a multiple of copying the tensors (shorter is better)")
-    figure.legend(bars.values(), bars, loc="lower center", ncols=len(bars), frameon=False)
-    figure.tight_layout(rect=(0, 0.08, 1, 1))
+    panels[0].set_yticks([4 * index + 1 for index in range(len(results))], results)
+    panels[0].invert_yaxis()
+    handles, labels = panels[0].get_legend_handles_labels()
+    figure.legend(handles, labels, loc="lower center", ncols=len(labels), frameon=False)
+    figure.tight_layout(rect=(0, 0.06, 1, 1))
     path.parent.mkdir(parents=True, exist_ok=True)
-    figure.savefig(path, dpi=110)
+    figure.savefig(path, dpi=100)

@@ -9,14 +9,13 @@ from functools import partial
 from itertools import accumulate
 
 import torch
-import torchvision
 from torch import Tensor, nn
 
 import torch_dnnl_norm as dn
 
-from . import timing
+from . import timing, zoo
 
-MODELS = ["mobilenet_v2", "efficientnet_b0", "densenet121", "resnet50"]
+MODELS = ["mobilenet_v2", "efficientnet_b0", "densenet121", "resnet50", "yolo11n", "resnet20"]
 
 
 def _requested(which: str) -> int:
@@ -48,12 +47,11 @@ def allocations(forward: Callable[[], Tensor], device: str) -> tuple[int, int]:
 
 def _loss(model: nn.Module, x: Tensor, block: Callable = contextlib.nullcontext) -> Tensor:
     with block():
-        return model(x).square().mean()
+        return zoo.loss(model(x))
 
 
-def variants(name: str, x: Tensor) -> dict[str, Callable[[], Tensor]]:
+def variants(stock: nn.Module, x: Tensor) -> dict[str, Callable[[], Tensor]]:
     """The forward passes to compare."""
-    stock = torchvision.models.get_model(name).to(x.device)
     converted = dn.convert(copy.deepcopy(stock))
     return {
         "stock": partial(_loss, stock, x),
@@ -68,10 +66,10 @@ def _step(forward: Callable[[], Tensor]) -> None:
 
 def run(args: Namespace) -> dict:
     batch = 16 if args.device == "cpu" else 64
-    x = torch.randn(batch, 3, 224, 224, device=args.device)
     results, rows = {}, []
-    for name in [name for name in MODELS if not args.only or name in args.only]:
-        forwards = variants(name, x)
+    for name, model in zoo.models(args.only or MODELS):
+        shape = (8 * batch, 3, 32, 32) if name == "resnet20" else (batch, 3, 224, 224)
+        forwards = variants(model.to(args.device), torch.randn(shape, device=args.device))
         # Timing goes first, and leaves the parameters' gradients allocated, as in training.
         seconds = timing.race({k: partial(_step, f) for k, f in forwards.items()}, args.rounds)
         results[name] = figures = {}
@@ -81,7 +79,8 @@ def run(args: Namespace) -> dict:
             ratios = [value / figures["stock"][key] for key, value in figures[variant].items()]
             rows.append([name, variant, held >> 20, peak >> 20, seconds[variant], *ratios])
     timing.print_table(
-        f"A float32 training step at batch {batch}. Held is between forward and backward.",
+        f"Float32 forward and backward at batch {batch}, or {8 * batch} for resnet20. "
+        "Held is between forward and backward.",
         [
             "",
             "",

@@ -11,6 +11,7 @@ import torch_dnnl_norm as dn
 
 from . import contenders, timing
 from .contenders import LAYOUTS, Layer
+from .memory import allocations
 
 _PAIR = ("ours", "stock eager")
 _SWEEP_CASES, _MOST_ELEMENTS = 240, 1 << 24
@@ -70,8 +71,6 @@ def run_sweep(args: Namespace) -> dict:
 
 def run_scaling(args: Namespace) -> dict:
     """A training step's cost at ten times the batch, over that at the usual one."""
-    from .memory import allocations  # That needs torchvision, which the other suites do not.
-
     results, norm = {}, dn.BatchNorm2d(256, activation="relu", device=args.device)
     for layout in LAYOUTS:
         steps, peaks = {}, {}

@@ -392,9 +392,11 @@ def test_compiled_reader_of_an_eager_layer(x):
 )
 def test_memory_of_whole_models(device, name, limit):
     pytest.importorskip("torchvision")
+    from benchmarks import zoo
     from benchmarks.memory import allocations, variants
 
-    forwards = variants(name, torch.randn(2, 3, 96, 96, device=device))
+    ((_, model),) = zoo.models([name])
+    forwards = variants(model.to(device), torch.randn(2, 3, 96, 96, device=device))
     stock, ours = (allocations(forwards[key], device)[0] for key in ("stock", "recompute"))
     assert 0.2 * stock < ours <= limit * stock
 
