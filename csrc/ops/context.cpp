@@ -3,13 +3,31 @@
 #include <ATen/Parallel.h>
 #include <ATen/ops/empty.h>
 #include <c10/core/CPUAllocator.h>
+#include <torch/csrc/stable/c/shim.h>
 
 #include <atomic>
+#include <exception>
 
 namespace dnnl_norm {
 namespace {
 
 std::atomic<const Backend*> cpu_backend{nullptr}, cuda_backend{nullptr};
+
+struct Tasks {
+  Context::Task task;
+  const void* closure;
+  std::atomic<bool> failed{false};
+  std::exception_ptr error{};  // The first one. torch's C interface would lose its type and text.
+
+  static void run(int64_t begin, int64_t end, void* self) {
+    Tasks& tasks = *static_cast<Tasks*>(self);
+    try {
+      for (int index = begin; index < end; ++index) tasks.task(tasks.closure, index);
+    } catch (...) {
+      if (!tasks.failed.exchange(true)) tasks.error = std::current_exception();
+    }
+  }
+};
 
 }  // namespace
 
@@ -38,9 +56,12 @@ void* DeviceContext::allocate_bytes(size_t bytes) {
 }
 
 void DeviceContext::run_tasks(int count, Task task, const void* closure) {
-  at::parallel_for(0, count, 1, [&](int64_t begin, int64_t end) {
-    for (int64_t index = begin; index < end; ++index) task(closure, static_cast<int>(index));
-  });
+  // at::parallel_for is a template, which is serial unless we link an OpenMP runtime of our own.
+  // This is the same loop, compiled into torch.
+  Tasks tasks{task, closure};
+  const auto status = torch_parallel_for(0, count, 1, Tasks::run, &tasks);
+  if (tasks.error) std::rethrow_exception(tasks.error);
+  TORCH_CHECK(status == AOTI_TORCH_SUCCESS, "torch failed to run its CPU threads");
 }
 
 }  // namespace dnnl_norm

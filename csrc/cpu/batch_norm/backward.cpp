@@ -250,7 +250,8 @@ class Backward final : public Phases {
     const auto left_range = [&](int64_t c) {
       const bool finite_terms = (g[c] - g[c] == 0) & (invstd[c] > 0);
       const bool overflowed = sums[c] - sums[c] != 0;
-      const bool tiny = (std::abs(sums[c]) < least) & (std::abs(g[c]) < least * invstd[c]);
+      const bool small_sum = std::abs(sums[c]) < least;
+      const bool tiny = small_sum & (std::abs(g[c]) < least * invstd[c]);
       return finite_terms & (overflowed | (tiny & (g[c] != 0) & (invstd[c] > 16)));
     };
     int64_t suspects = 0;

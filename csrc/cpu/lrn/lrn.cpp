@@ -72,7 +72,7 @@ class Steps final : public LrnSteps<Compute<T>> {
   // Returns a function from a Bundle and a slot to d^-beta and 1 / d.
   DN_INLINE auto denominators(Window<A> sum) const {
     const auto alpha = static_cast<A>(args_.alpha), k = static_cast<A>(args_.k);
-    return [=, power = power_](auto bundle, int64_t slot) mutable DN_LAMBDA {
+    return [=, power = power_](auto bundle, int64_t slot) DN_MUTABLE_LAMBDA {
       using B = decltype(bundle);
       return power(fma(sum.template at<B>(slot), B::broadcast(alpha), B::broadcast(k)));
     };

@@ -4,6 +4,12 @@
 #include "common/dtype.h"
 
 #define DN_LAMBDA __attribute__((always_inline))
+// Each compiler takes only one order.
+#ifdef __clang__
+#define DN_MUTABLE_LAMBDA DN_LAMBDA mutable
+#else
+#define DN_MUTABLE_LAMBDA mutable DN_LAMBDA
+#endif
 // For hot loops, which get better registers in a function of their own.
 #define DN_NOINLINE __attribute__((noinline))
 
