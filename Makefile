@@ -8,30 +8,49 @@ BIN := $(abspath $(VENV))/bin
 # ninja comes from the environment, and ccache is used where the system has it.
 RUN := PATH="$(BIN):/usr/lib/ccache:$$PATH"
 PYTEST := $(RUN) python -m pytest -q
-SOURCES := $(shell find csrc -type f) setup.py pyproject.toml
+# Two workers, each with whole files. Threads that spin while they wait would starve the other.
+WORKERS ?= 2
+PARALLEL_PYTEST := OMP_WAIT_POLICY=passive $(PYTEST) -n $(WORKERS) --dist loadfile
+# Python compiles what it imports, which is a small part of what is installed.
+INSTALL := $(BIN)/pip install --quiet --no-compile
+BUILD := tools/build_libraries.py
+SOURCES := $(shell find csrc -type f) $(BUILD) torch_dnnl_norm/_core/operator_build.py setup.py \
+	pyproject.toml
 CXX_FILES = $(shell find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
 # Copies the working tree to $(1), to be built another way.
 COPY_TREE = mkdir -p $(1) && git ls-files -co --exclude-standard | tar -cf - -T - | tar -xf - -C $(1)
 
-.PHONY: build demo test bench lint sanitize fuzz test-huge test-portable test-install \
-	test-concurrency test-onednn test-oldest-torch test-newest-torch
+.PHONY: build demo demo-kernels test bench lint sanitize fuzz test-huge test-portable test-clang \
+	test-install test-concurrency test-onednn test-oldest-torch test-newest-torch
 
 build: $(VENV)/.built
 
-$(VENV)/.ready: requirements-dev.txt
+$(VENV)/.demo: requirements-demo.txt
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet -r requirements-dev.txt $(TORCH)
+	$(INSTALL) -r requirements-demo.txt $(TORCH)
 	touch $@
+
+$(VENV)/.ready: requirements-dev.txt requirements-demo.txt
+	$(PYTHON) -m venv $(VENV)
+	$(INSTALL) -r requirements-dev.txt $(TORCH)
+	touch $(VENV)/.demo $@
 
 $(VENV)/.built: $(VENV)/.ready $(SOURCES)
 	$(RUN) pip install --no-build-isolation --no-deps --editable .
 	touch $@
 
-demo: build
-	$(RUN) python examples/train_digits.py
+# The kernels need no torch, so they compile while pip installs it. The demo builds only those that
+# this machine will run.
+demo:
+	$(MAKE) --no-print-directory -j2 $(VENV)/.demo demo-kernels
+	$(RUN) python $(BUILD) ops $(if $(shell nvidia-smi -L 2>/dev/null | grep ^GPU),cuda)
+	$(RUN) PYTHONPATH=. python examples/train_digits.py
+
+demo-kernels:
+	$(PYTHON) $(BUILD) cpu_native
 
 test: build
-	$(PYTEST) $(ARGS)
+	$(PARALLEL_PYTEST) $(ARGS)
 
 bench: build
 	$(RUN) python -m benchmarks $(or $(ARGS),layers lrn tiny)
@@ -42,27 +61,43 @@ lint: $(VENV)/.ready
 	$(BIN)/clang-format --dry-run --Werror $(CXX_FILES)
 	$(BIN)/mypy
 
+KERNEL_TESTS := tests/batch_norm/test_batch_norm.py tests/lrn tests/primitives/test_primitives.py \
+	tests/operators/test_errors.py tests/operators/test_fuzz.py
+
 SANITIZERS := -fsanitize=address,undefined -fno-sanitize=vptr -fno-sanitize-recover=all
-sanitize: $(VENV)/.ready
+SANITIZE ?= cpu_native
+sanitize: build
 	$(call COPY_TREE,build/sanitize)
-	cd build/sanitize && DNNL_NORM_CUDA=0 DNNL_NORM_FLAGS="-O1 $(SANITIZERS)" \
-		$(RUN) python setup.py --quiet build_ext --inplace
+	rm -rf build/sanitize/torch_dnnl_norm/_lib
+	mkdir build/sanitize/torch_dnnl_norm/_lib
+	cp -R torch_dnnl_norm/_lib/csrc torch_dnnl_norm/_lib/ops.* build/sanitize/torch_dnnl_norm/_lib
+	cd build/sanitize && DNNL_NORM_FLAGS="-O1 $(SANITIZERS)" $(RUN) python $(BUILD) $(SANITIZE)
 	cd build/sanitize && ASAN_OPTIONS=detect_leaks=0 \
 		LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
-		$(PYTEST) --capture=sys -k "not cuda" tests/batch_norm/test_batch_norm.py tests/lrn \
-		tests/primitives/test_primitives.py tests/operators/test_errors.py tests/operators/test_fuzz.py
+		$(PARALLEL_PYTEST) --capture=sys -k "not cuda" $(KERNEL_TESTS)
 
+FUZZ_CALLS ?= 100000
+FUZZ_PROGRAMS ?= 20000
 fuzz: build
-	$(RUN) PYTHONPATH=tests python -m support.fuzzer --calls 100000
+	$(RUN) PYTHONPATH=tests python -m support.fuzzer --calls $(FUZZ_CALLS)
+	$(RUN) PYTHONPATH=tests python -m support.program_fuzzer --programs $(FUZZ_PROGRAMS)
 
 test-huge: build
 	$(PYTEST) tests/proofs/test_huge.py
 
 test-portable: build
-	$(PYTEST) tests/proofs/test_portable.py
+	$(PYTEST) tests/proofs/test_portable.py tests/proofs/test_aarch64.py
+
+CLANG_LIBRARIES ?= cpu_native
+test-clang: $(VENV)/.ready
+	$(call COPY_TREE,build/clang)
+	cd build/clang && CC=clang CXX=clang++ $(RUN) python $(BUILD) ops $(CLANG_LIBRARIES)
+	cd build/clang && $(PARALLEL_PYTEST) -k "not cuda" $(KERNEL_TESTS) \
+		tests/operators/test_autograd.py tests/operators/test_concurrency.py
 
 test-install: $(VENV)/.ready
-	$(PYTEST) tests/proofs/test_install.py
+	$(INSTALL) uv auditwheel patchelf
+	$(PYTEST) tests/proofs/test_install.py $(ARGS)
 
 test-concurrency: build
 	$(PYTEST) tests/operators/test_concurrency.py

@@ -34,7 +34,8 @@ def fingerprint() -> bytes:
     """Stands for all that the libraries depend on."""
     system = torch.__version__, sys.implementation.cache_tag, platform.machine()
     digest = hashlib.sha256(repr((system, platform.libc_ver(), settings())).encode())
-    for path in sorted([ROOT / "setup.py", *ROOT.glob("csrc/**/*.*")]):
+    recipes = ROOT / "tools/build_libraries.py", ROOT / "torch_dnnl_norm/_core/operator_build.py"
+    for path in sorted([*recipes, *ROOT.glob("csrc/**/*.*")]):
         digest.update(repr((str(path.relative_to(ROOT)), path.read_bytes())).encode())
     return digest.hexdigest().encode()
 
@@ -52,21 +53,14 @@ def unpack(path: Path) -> bool:
 
 
 def build() -> None:
-    # From a folder without pyproject.toml, which setuptools before 77 rejects.
-    folder = ROOT / "build" / "gpu"
-    folder.mkdir(parents=True, exist_ok=True)
-    for name in ("csrc", "torch_dnnl_norm"):
-        (folder / name).unlink(missing_ok=True)
-        (folder / name).symlink_to(f"../../{name}")
-    side_by_side = f"--parallel={max(1, (os.cpu_count() or 1) // 2)}"
-    command = [sys.executable, str(ROOT / "setup.py"), "build_ext", "--inplace", side_by_side]
-    subprocess.run(command, cwd=folder, env=os.environ | settings(), check=True)
+    command = [sys.executable, str(ROOT / "tools/build_libraries.py")]
+    subprocess.run(command, env=os.environ | settings(), check=True)
 
 
 def pack(path: Path) -> None:
     with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED) as archive:
-        for library in LIBRARIES.glob("*.*"):
-            archive.write(library, library.name)
+        for library in LIBRARIES.rglob("*.*"):
+            archive.write(library, library.relative_to(LIBRARIES))
         archive.comment = fingerprint()
 
 

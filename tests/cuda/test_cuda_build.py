@@ -61,11 +61,12 @@ def stack_frames(library):
 def build(tmp_path):
     """Runs the real setup.py, or another script, on a tree of one-line sources."""
     shutil.copy(ROOT / "setup.py", tmp_path)
+    for folder in "tools", "torch_dnnl_norm/_core", "csrc/common":
+        shutil.copytree(ROOT / folder, tmp_path / folder)
     for name in ("ops/ops.cpp", "python/eager.cpp", "cpu/cpu.cpp", "cuda/kernel.cu"):
         path = tmp_path / "csrc" / name
         path.parent.mkdir(parents=True)
-        path.write_text(KERNEL if path.suffix == ".cu" else "int value;")
-    (tmp_path / "torch_dnnl_norm").mkdir()
+        path.write_text(KERNEL if path.suffix == ".cu" else "static int value;")
     (tmp_path / "setup.cfg").write_text("[options]\npackages = torch_dnnl_norm")
     ignored = "TORCH_CUDA_ARCH_LIST", "DNNL_NORM_CUDA"
     inherited = {name: value for name, value in os.environ.items() if name not in ignored}
@@ -88,7 +89,7 @@ def test_architectures_and_building_without_nvcc(build, tmp_path):
     expected = {f"sm_{number}" for number in torchs} | {f"compute_{max(torchs)}"}
     assert architectures(built["cuda"]) == expected
 
-    done, built = build("--parallel=4", TORCH_CUDA_ARCH_LIST="9.0")
+    done, built = build(TORCH_CUDA_ARCH_LIST="9.0")
     assert done.returncode == 0, done.stdout
     assert architectures(built["cuda"]) == {"sm_90"}
     assert min(stack_frames(built["cuda"])) >= 256
@@ -106,18 +107,18 @@ def test_architectures_and_building_without_nvcc(build, tmp_path):
 
 @needs_nvcc
 def test_the_gpu_check_reuses_a_build_until_a_source_changes(build, tmp_path):
-    shutil.copytree(ROOT / "tools", tmp_path / "tools")
-
     def run(*options):
         shutil.rmtree(tmp_path / "torch_dnnl_norm/_lib", ignore_errors=True)
         return build(*options, script=["tools/gpu_build.py"], TORCH_CUDA_ARCH_LIST="9.0")
 
     done, built = run("first.zip")
-    assert done.returncode == 0 and "-lineinfo" in done.stdout, done.stdout
+    assert done.returncode == 0, done.stdout
     kernels = built["cuda"].read_bytes()
+    assert b".debug_line" in kernels
 
     done, built = run("second.zip", "--reuse=first.zip")
     assert done.stdout.endswith("reused first.zip\n") and built["cuda"].read_bytes() == kernels
+    assert (built["csrc"] / "ops/ops.cpp").exists()
 
     (tmp_path / "csrc/cuda/kernel.cu").write_text("#error changed")
     done, built = run("second.zip")

@@ -32,11 +32,55 @@ def test_torchs_switch_selects_the_instruction_set(isa):
     assert f"cpu_isa='{isa}'" in python("-m", "torch_dnnl_norm", ATEN_CPU_CAPABILITY=isa).stdout
 
 
-def test_changed_torch_names_the_rebuild_command(tmp_path):
+@pytest.fixture
+def libraries(tmp_path):
+    """The folder of libraries in a copy of the package."""
     shutil.copytree(Path(dn.__file__).parent, tmp_path / "torch_dnnl_norm")
-    (tmp_path / "torch_dnnl_norm/_lib/torch_version.txt").write_text("2.0.0")
+    return tmp_path / "torch_dnnl_norm/_lib"
+
+
+def test_a_checkout_that_is_not_built_says_how_to_build_it(libraries, tmp_path):
+    shutil.rmtree(libraries)
     error = python("-c", "import torch_dnnl_norm", cwd=tmp_path).stderr
-    assert re.search(r"ImportError: .*torch 2\.0\.0.*\n.*pip install --force-reinstall", error)
+    assert re.search(r"ImportError: .*not compiled.*make build.*\n.*pip install", error)
+
+
+def test_the_torch_that_it_was_built_for_needs_no_compiler_and_no_cache(tmp_path):
+    code = "import sys, torch_dnnl_norm; assert 'setuptools' not in sys.modules"
+    done = python("-c", code, CXX="no-compiler", TORCH_EXTENSIONS_DIR=str(tmp_path))
+    assert (done.returncode, done.stderr, list(tmp_path.iterdir())) == (0, "", [])
+
+
+@pytest.mark.parametrize("fault", ["for another CUDA", "unloadable"])
+def test_cuda_kernels_that_do_not_fit_leave_the_rest_working(libraries, tmp_path, fault):
+    if fault == "unloadable" and not torch.version.cuda:
+        pytest.skip("needs a torch with CUDA")
+    major = torch.version.cuda.split(".")[0] if fault == "unloadable" else 9
+    for built in libraries.glob("cuda.*"):
+        built.unlink()
+    (libraries / f"cuda.{major}.so").write_text("not a library")
+    code = """if True:
+        import torch, torch_dnnl_norm as dn
+        assert dn.BatchNorm1d(1)(torch.tensor([[0.0], [4.0]])).round().tolist() == [[-1], [1]]
+        assert not dn.info().cuda and not dn._core.devices.serves(torch.device("cuda", 0))
+    """
+    done = python("-c", code, cwd=tmp_path)
+    assert done.returncode == 0, done.stderr
+    cause = "cannot load its CUDA kernels" if fault == "unloadable" else "has kernels for CUDA 9"
+    assert re.search(f"{cause}.* run on stock PyTorch", done.stderr)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads ELF files")
+def test_only_the_operator_layer_uses_torch_and_nothing_uses_openmp():
+    def linkage(path):
+        command = ["readelf", "--wide", "--dynamic", "--dyn-syms", path]
+        return subprocess.check_output(command, text=True)
+
+    kernels = [_library.find(f"cpu_{isa}") for isa in _library.usable_cpu_isas()]
+    for path in _library.find("ops"), *kernels:
+        uses_torch = re.search(r"libtorch|libc10|_ZNK?(?:3c10|2at|5torch)", linkage(path))
+        assert bool(uses_torch) == (path not in kernels), path
+        assert not re.search(r"lib[gi]?omp|\bomp_|GOMP_|__kmpc", linkage(path)), path
 
 
 def test_nothing_else_is_public():

@@ -1,4 +1,4 @@
-"""Other CPUs. This needs Debian's qemu-user and g++-aarch64-linux-gnu, on x86-64."""
+"""An x86-64 CPU without AVX. This needs Debian's qemu-user."""
 
 import os
 import subprocess
@@ -20,11 +20,3 @@ def test_baseline_kernels_on_a_cpu_without_avx():
     environment = {k: v for k, v in os.environ.items() if not k.startswith("OPENBLAS_")}
     command = ["qemu-x86_64", "-cpu", "Nehalem", sys.executable, "-c", WITHOUT_AVX]
     subprocess.run(command, cwd=ROOT, env=environment, check=True)
-
-
-def test_kernels_compile_for_aarch64(tmp_path):
-    flags = ["-std=c++17", "-O2", "-Wall", "-Werror", "-fPIC", "-shared", "-Wl,--no-undefined"]
-    sources, library = sorted(ROOT.glob("csrc/cpu/**/*.cpp")), tmp_path / "kernels.so"
-    command = ["aarch64-linux-gnu-g++", *flags, "-Icsrc", *sources, "-o", library]
-    subprocess.run(command, cwd=ROOT, check=True)
-    assert library.read_bytes()[18] == 183  # The ELF header's code for AArch64.

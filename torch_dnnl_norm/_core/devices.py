@@ -10,11 +10,11 @@ from concurrent.futures import ThreadPoolExecutor
 import torch
 
 from . import self_check, torch_private
-from .library import CPU_INDEX, HAS_CUDA, REBUILD_COMMAND, VERDICTS
+from .library import CPU_INDEX, HAS_CUDA, REBUILD_COMMAND, VERDICTS, WHY_NO_CUDA
 
 SWITCH = "DNNL_NORM_SELF_CHECK"
 _NOT_BUILT = (
-    "torch_dnnl_norm was built without CUDA kernels, so CUDA tensors run on stock PyTorch. "
+    f"torch_dnnl_norm {WHY_NO_CUDA}, so CUDA tensors run on stock PyTorch. "
     "To get them, put an nvcc that matches torch on the PATH and run:\n"
     f"    DNNL_NORM_CUDA=1 {REBUILD_COMMAND}"
 )

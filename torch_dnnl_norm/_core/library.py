@@ -2,7 +2,7 @@
 
 import ctypes
 import functools
-import importlib
+import importlib.util
 import sys
 import zlib
 from collections.abc import Callable
@@ -11,12 +11,15 @@ from typing import NamedTuple
 
 import torch
 
+from . import operator_cache
+
 _FOLDER = Path(__file__).parents[1] / "_lib"
 _CPU_ISAS = ("default", "avx2", "avx512")
 REBUILD_COMMAND = (
     f"{sys.executable} -m pip install --force-reinstall --no-deps --no-cache-dir "
     "<the torch_dnnl_norm checkout, sdist or git URL>"
 )
+_NOT_BUILT_FOR_CUDA = "was built without CUDA kernels"
 
 
 class Info(NamedTuple):
@@ -32,17 +35,14 @@ def find(name: str) -> Path | None:
 
 
 def _load_operators() -> ctypes.CDLL:
-    path, stamp = find("ops"), _FOLDER / "torch_version.txt"
-    if path is None or not stamp.exists():
+    if not (_FOLDER / "csrc").exists():
         raise ImportError(
             f"torch_dnnl_norm in {_FOLDER.parent} is not compiled. If that is a checkout, run "
             f"`make build` there or import from another folder. To install:\n    {REBUILD_COMMAND}"
         )
-    if (built_for := stamp.read_text()) != str(torch.__version__):
-        raise ImportError(
-            f"torch_dnnl_norm was built for torch {built_for}, but torch {torch.__version__} is "
-            f"installed. Rebuild it:\n    {REBUILD_COMMAND}"
-        )
+    if torch.__version__ < "2.11.dev0":
+        raise ImportError(f"torch_dnnl_norm needs torch 2.11 or later, found {torch.__version__}")
+    path = operator_cache.obtain(_FOLDER)
     torch.ops.load_library(str(path))
     # Compile caches look a graph up by our public operators, but store calls of the private ones.
     torch.compiler.config.cache_key_tag += f"+dnnl_norm.{zlib.crc32(path.read_bytes()):08x}"
@@ -52,7 +52,10 @@ def _load_operators() -> ctypes.CDLL:
 def use_kernels(path: Path | None, *, cuda: bool = False) -> None:
     """Serves a device's tensors from the kernel library at `path`."""
     if path is None:
-        raise ImportError(f"torch_dnnl_norm lacks its kernels. Rebuild it:\n    {REBUILD_COMMAND}")
+        raise ImportError(
+            "torch_dnnl_norm lacks the kernels for this CPU. In a checkout, run `make build`. "
+            f"Otherwise, install it again:\n    {REBUILD_COMMAND}"
+        )
     backend = ctypes.CDLL(str(path)).dnnl_norm_backend
     backend.restype = ctypes.c_void_p
     _operators.dnnl_norm_set_backend(int(cuda), ctypes.c_void_p(backend()))
@@ -61,29 +64,46 @@ def use_kernels(path: Path | None, *, cuda: bool = False) -> None:
 def usable_cpu_isas() -> list[str]:
     """The instruction sets that were built and that torch allows here, the best one last."""
     capability = torch.backends.cpu.get_cpu_capability().lower()
-    allowed = _CPU_ISAS[: _CPU_ISAS.index(capability) + 1] if capability in _CPU_ISAS else ()
-    return ["default", *(isa for isa in allowed[1:] if find(f"cpu_{isa}"))]
+    count = _CPU_ISAS.index(capability) + 1 if capability in _CPU_ISAS else 1
+    return [isa for isa in _CPU_ISAS[:count] if find(f"cpu_{isa}")]
+
+
+def _use_cuda_kernels() -> str | None:
+    """Returns what stands in the way, if anything."""
+    path = find("cuda")
+    if path is None:
+        return _NOT_BUILT_FOR_CUDA
+    # They run on the CUDA runtime that torch has loaded.
+    major = path.name.split(".")[1]
+    if (torch.version.cuda or "").split(".")[0] != major:
+        return f"has kernels for CUDA {major}, which torch {torch.__version__} was not built for"
+    try:
+        use_kernels(path, cuda=True)
+    except OSError as error:
+        return f"cannot load its CUDA kernels ({error})"
+    return None
 
 
 def _load_short_cut() -> Callable[..., torch.Tensor | None]:
     """The function in csrc/python. A build without Python's headers lacks it, and declines all."""
-    try:
-        return importlib.import_module(".._lib.eager", __package__).batch_norm
-    except ModuleNotFoundError:
+    if not hasattr(_operators, "PyInit_eager"):
         return lambda *arguments: None
+    spec = importlib.util.spec_from_file_location(f"{__package__}.eager", _operators._name)
+    assert spec is not None
+    return importlib.util.module_from_spec(spec).batch_norm
 
 
 def info() -> Info:
-    """Names the CPU instruction set in use, and says whether CUDA kernels were built in."""
+    """Names the CPU instruction set in use, and says whether there are CUDA kernels that fit."""
     return Info(_CPU_ISA, HAS_CUDA, str(torch.__version__))
 
 
 _operators = _load_operators()
-_CPU_ISA = usable_cpu_isas()[-1]
+_CPU_ISA = (usable_cpu_isas() or ["default"])[-1]
 use_kernels(find(f"cpu_{_CPU_ISA}"))
-HAS_CUDA = find("cuda") is not None
-if HAS_CUDA:
-    use_kernels(find("cuda"), cuda=True)
+_cuda_obstacle = _use_cuda_kernels()
+HAS_CUDA = _cuda_obstacle is None
+WHY_NO_CUDA = _cuda_obstacle or _NOT_BUILT_FOR_CUDA
 
 ops = torch.ops.dnnl_norm
 # Whether the kernels serve each device that has been used, by its index. devices.py fills it in.
