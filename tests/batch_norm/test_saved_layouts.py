@@ -16,7 +16,7 @@ import torch_dnnl_norm as dn
 from support.kernel_calls import EDGE_SHAPES, backward_into, forward_into
 from support.marks import each_dtype
 from support.oracle import ACTIVATIONS, LAYOUTS, assert_near, channels_last, exact, scrambled
-from support.ranks import Ranks
+from support.ranks import Ranks, in_one_graph
 
 HOOKS = ["none", "planar", "channels_last", "scrambled"]
 CHECKPOINTS = [None, "reentrant", "non-reentrant"]
@@ -54,7 +54,7 @@ def check_case(device, seed, hook, checkpointing, compiled, recompute, sync):
 
     if compiled:
         torch.compiler.reset()
-        block = torch.compile(block, backend="aot_eager", fullgraph=True)
+        block = torch.compile(block, backend="aot_eager", fullgraph=in_one_graph(device))
     ours = [own(t).requires_grad_() for t in (x, residual)]
     with contextlib.ExitStack() as stack:
         if hook != "none":

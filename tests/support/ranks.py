@@ -34,6 +34,11 @@ def _serve(rank, size, device, store, pipe):
             pipe.send((None, f"rank {rank}: {traceback.format_exc()}"))
 
 
+def in_one_graph(device):
+    """Ranks that share a GPU use Gloo, and then SyncBatchNorm runs between compiled graphs."""
+    return device == "cpu" or not dist.is_initialized() or dist.get_backend() == "nccl"
+
+
 class Ranks:
     def __init__(self, size, device, folder):
         self.size, self.device, self.folder = size, device, folder

@@ -30,7 +30,7 @@ from support.oracle import (
     away_from_kinks,
     exact,
 )
-from support.ranks import Ranks
+from support.ranks import Ranks, in_one_graph
 
 pytestmark = pytest.mark.skipif(not dist.is_available(), reason="needs torch.distributed")
 
@@ -443,11 +443,6 @@ def recomputed(device, activation):
 @pytest.mark.parametrize("activation", ACTIVATIONS)
 def test_recompute_frees_the_output_and_sends_nothing_more(pair, activation):
     pair.run(recomputed, activation)
-
-
-def in_one_graph(device):
-    """Ranks that share a GPU use Gloo, and then the layer runs between graphs."""
-    return device == "cpu" or dist.get_backend() == "nccl"
 
 
 def compiled(device, backend, **case):
