@@ -2,7 +2,9 @@
 
 import ast
 import copy
+import functools
 import linecache
+import math
 import subprocess
 import sys
 
@@ -103,6 +105,29 @@ def as_a_function_of_torchs(m, x):
     return F.batch_norm(x, None, None, m.bn.weight, training=True).relu()
 
 
+class Doubling(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return 2 * x
+
+    @staticmethod
+    def backward(ctx, grad):
+        return 2 * grad
+
+
+def among_ordinary_python(m, x):
+    y, parts, options = m.bn(x), [], {"dim": 1}
+    batch, channels, *_ = y.shape
+    if channels != 4:
+        raise ValueError(f"got {channels}")
+    parts.append(Doubling.apply(y.view(batch, -1).cumsum(**options).view_as(x)))
+    parts.extend(part.sin() for part in x.chunk(2, options.get("dim")))
+    y = m.bn2(torch.ops.aten.mul(parts.pop(0), math.sqrt(2)))
+    y = F.relu(y + F.avg_pool2d(x, 1))
+    scale = lambda t: t * x.mean()  # noqa: E731
+    return scale(y)[..., None], functools.partial(torch.cat, dim=1)(parts)
+
+
 @torch.enable_grad()
 def decorated(m, x):
     return m.bn(x).relu()
@@ -154,6 +179,7 @@ BLOCKS = {
     through_a_global_function: [RELU],
     without_an_activation: [ADD],
     as_a_function_of_torchs: [RELU],
+    among_ordinary_python: [PLAIN, ADD_RELU],
     decorated: [RELU],
     WithHelpers: [ADD_RELU],
     Inheriting: [RELU, ADD],

@@ -110,7 +110,10 @@ def _look_up(function: Any) -> Callee:
 def _is_model_code(function: FunctionType) -> bool:
     """Much of torch may not be entered: a checkpoint, for one, must rerun just what it ran."""
     module = str(function.__globals__.get("__name__"))
-    if module.startswith("torch.nn.modules.") or function.__code__ is _GRAD_MODE_WRAPPER:
+    if (
+        module.startswith(("torch.nn.modules.", "torch.ao.nn."))
+        or function.__code__ is _GRAD_MODE_WRAPPER
+    ):
         return module != nn.Module.__module__
     if module.startswith("torch_dnnl_norm._convert."):
         return True

@@ -17,7 +17,7 @@ from . import norms
 from .callees import CONVOLUTIONS, DROPOUTS, Callee, constant, describe
 from .frozen import run_children
 from .purity import TENSORS, is_plain_container, only_runs_forward
-from .values import InheritedMethod, TensorMethod, Value, fresh, is_owned
+from .values import InheritedMethod, OtherMethod, TensorMethod, Value, fresh, is_owned
 from .waiting import IS_READ_AGAIN, Waiting
 
 Args = Sequence[Any]
@@ -46,6 +46,9 @@ class Run(Waiting):
 
     def prepare(self, callee: Any, /, *args: Any, **kwargs: Any) -> Prepared:
         """Returns what derived code calls, without arguments, in place of `callee`."""
+        if type(callee) is OtherMethod:
+            self.flush(callee.name)
+            return self._bound(callee.bound, self.real_items(args), self.real_values(kwargs))
         function, given = callee, args
         if isinstance(callee, nn.Module):
             if not self._only_runs_forward(callee):
@@ -120,7 +123,9 @@ class Run(Waiting):
         return self._bound(callee, [self.real(a) for a in args], self.real_values(kwargs))
 
     def _bound(self, callee: Any, args: Args, kwargs: Kwargs) -> Prepared:
-        return partial(callee, *args, **kwargs) if callable(callee) else lambda: callee()
+        if is_dynamo_compiling() or callable(callee):
+            return partial(callee, *args, **kwargs)
+        return lambda: callee()  # For Python's own error.
 
     def _read(self, function: Any, args: Args, kwargs: Kwargs) -> Prepared:
         """A call through which a norm may go on waiting, unless it is given that norm."""

@@ -51,6 +51,13 @@ class InheritedMethod(NamedTuple):
     function: FunctionType
 
 
+class OtherMethod(NamedTuple):
+    """One of an object that holds no model code. Dynamo cannot even tell the type of many."""
+
+    bound: Any
+    name: str
+
+
 class Norm:
     """A BatchNorm call that has been checked, and waits to learn what follows it."""
 

@@ -9,8 +9,15 @@ from torch import Tensor, nn
 from ..._core.activations import DEFAULT_SLOPE, Activation
 from ..deriving import METADATA
 from .callees import TENSOR_METHODS
-from .purity import SCALARS, TENSORS, is_plain_attribute, is_plain_container, place_of_inherited
-from .values import InheritedMethod, Norm, TensorMethod, Value, fresh, is_owned
+from .purity import (
+    SCALARS,
+    TENSORS,
+    holds_model_code,
+    is_plain_attribute,
+    is_plain_container,
+    place_of_inherited,
+)
+from .values import InheritedMethod, Norm, OtherMethod, TensorMethod, Value, fresh, is_owned
 
 OPERATORS = {
     "Add": operator.add,
@@ -26,6 +33,10 @@ IS_READ_AGAIN, UNFIT_RESIDUAL, OTHER_CODE = "is read again", "unfit residual", "
 
 # Is told of each norm: its layer, its activation, whether it has a residual, and the cause above.
 Listener = Callable[[nn.Module | None, Activation | None, bool, object], None]
+
+
+def _is_module_class(x: Any) -> bool:
+    return isinstance(x, type) and issubclass(x, nn.Module)
 
 
 class Waiting:
@@ -132,7 +143,11 @@ class Waiting:
     def method(self, x: Any, name: str) -> Any:
         if name in TENSOR_METHODS and (type(x) is Value or type(x) in TENSORS):
             return TensorMethod(x, name)
-        return getattr(self.owner(x, name), name)
+        x = self.owner(x, name)
+        bound = getattr(x, name)
+        return (
+            bound if holds_model_code(type(x)) or _is_module_class(x) else OtherMethod(bound, name)
+        )
 
     def inherited(self, after: type, x: Any, name: str) -> Any:
         """``super(after, x).name``, for a call."""
