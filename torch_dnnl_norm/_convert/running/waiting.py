@@ -1,6 +1,7 @@
 """Keeps the one norm that may wait, and runs it before any code could tell that it had not."""
 
 import operator
+from abc import ABCMeta
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, ClassVar
 
@@ -36,7 +37,7 @@ Listener = Callable[[nn.Module | None, Activation | None, bool, object], None]
 
 
 def _is_module_class(x: Any) -> bool:
-    return isinstance(x, type) and issubclass(x, nn.Module)
+    return type(x) in (type, ABCMeta) and issubclass(x, nn.Module)
 
 
 class Waiting:
