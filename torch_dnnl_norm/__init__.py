@@ -3,7 +3,7 @@
 from . import _backend, functional, primitives
 from ._batch_norm.modules import BatchNorm1d, BatchNorm2d, BatchNorm3d
 from ._benchmark import benchmark
-from ._convert import convert, report, revert
+from ._convert import convert, freeze, guard_statistics, report, revert, unfreeze
 from ._core.enums import Algorithm, Flags, PrimitiveKind, PropKind
 from ._core.library import info
 from ._lrn.modules import LocalResponseNorm
@@ -24,12 +24,15 @@ __all__ = [
     "SyncBatchNorm",
     "benchmark",
     "convert",
+    "freeze",
     "functional",
+    "guard_statistics",
     "info",
     "primitives",
     "recompute",
     "report",
     "revert",
+    "unfreeze",
 ]
 
 # Pickles name a class by its module. Naming the public one leaves the private files free to move.

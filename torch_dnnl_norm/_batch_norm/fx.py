@@ -9,6 +9,7 @@ from torch.fx import Proxy, Tracer
 from .._core.torch_private import BatchNormBase
 from . import reference
 from .arguments import NO_EPILOGUE, Epilogue
+from .freezing import is_frozen
 from .state import state_of
 
 
@@ -29,7 +30,7 @@ def trace_layer(
             return getattr(layer, name)
         return create("get_attr", f"{path}.{name}" if path else name, (), {})
 
-    in_training, in_eval = state_of(layer, not frozen), state_of(layer, False)
+    in_training, in_eval = state_of(layer, not (frozen or is_frozen(layer))), state_of(layer, False)
     mean, var, counter = map(attribute, ("running_mean", "running_var", "num_batches_tracked"))
     training = (
         attribute("training") if in_training.training > in_eval.training else in_eval.training

@@ -4,8 +4,9 @@ from .._sync import SyncBatchNorm
 from .classes import rebuild
 from .planning import convert, revert
 from .reports import report
+from .statistics import freeze, guard_statistics, unfreeze
 from .sync import synchronize
 
-__all__ = ["convert", "rebuild", "report", "revert"]
+__all__ = ["convert", "freeze", "guard_statistics", "rebuild", "report", "revert", "unfreeze"]
 
 SyncBatchNorm._synchronize = synchronize

@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from .._core.copying import deep_copy
+from .._batch_norm.guarding import Guarded, guarded_class, is_guarded_class
+from .._core.copying import IN_PORTABLE_PICKLES, deep_copy
 from .entries import make_entry
 from .running.run import Converted
 from .sync_layers import synchronized_base
@@ -47,8 +48,17 @@ def can_be_converted(stock: type) -> bool:
 
 def set_class(module: nn.Module, cls: type) -> None:
     """Keeps the classes that other tools have wrapped around `module`'s own."""
+    IN_PORTABLE_PICKLES.discard(module)
     if _unwrapped(type(module)) is not cls:
-        module.__class__ = _rewrapped(type(module), cls)
+        inner = guarded_class(cls) if isinstance(module, Guarded) else cls
+        module.__class__ = _rewrapped(type(module), inner)
+
+
+def set_guarded(layer: nn.Module, guarded: bool) -> None:
+    """The guard lies within other tools' classes, which expect to be the outermost."""
+    if isinstance(layer, Guarded) != guarded:
+        cls = _unwrapped(type(layer))
+        layer.__class__ = _rewrapped(type(layer), guarded_class(cls) if guarded else cls)
 
 
 def _is_wrapper(cls: type) -> bool:
@@ -66,11 +76,11 @@ def _is_wrapper(cls: type) -> bool:
 
 
 def _unwrapped(cls: type) -> type:
-    return _unwrapped(cls.__bases__[-1]) if _is_wrapper(cls) else cls
+    return _unwrapped(cls.__bases__[-1]) if is_guarded_class(cls) or _is_wrapper(cls) else cls
 
 
 def _rewrapped(cls: type, inner: type) -> Any:
-    if not _is_wrapper(cls):
+    if is_guarded_class(cls) or not _is_wrapper(cls):
         return inner
     *mixins, wrapped = cls.__bases__
     return type(cls.__name__, (*mixins, _rewrapped(wrapped, inner)), dict(vars(cls)))
@@ -81,11 +91,12 @@ class _Base(Converted):
         if not converting:  # A library that registers its subclasses should not meet ours.
             super().__init_subclass__(**options)
 
-    def __reduce_ex__(self, protocol: Any) -> Any:
+    def __reduce_ex__(self: Any, protocol: Any) -> Any:
         if (conversion := _CONVERSIONS.get(type(self))) is None:
             return object.__reduce_ex__(self, protocol)
         stock, entries, portable = conversion
         if portable:
+            IN_PORTABLE_PICKLES.update(self.modules())
             return object.__new__, (stock,), self.__getstate__()
         usual = entries == _usual_entries(stock)
         return rebuild, (stock,) if usual else (stock, entries), self.__getstate__()

@@ -7,6 +7,7 @@ from torch import nn
 from torch.nn.modules.lazy import LazyModuleMixin
 from torch.nn.utils.parametrize import is_parametrized
 
+from .._batch_norm.freezing import adopt_freezing
 from .._batch_norm.modules import FusedBatchNorm
 from .._core.torch_private import BatchNormBase
 from .._sync import SyncBatchNorm
@@ -40,6 +41,7 @@ def synchronize(model: Any, group: Any) -> nn.Module:
         state, model = vars(model), object.__new__(type(model))
         for name, value in state.items():
             vars(model)[name] = copy.copy(value) if isinstance(value, dict | set) else value
+        adopt_freezing(model)
     layers = [(n, m) for n, m in model.named_modules() if isinstance(m, BatchNormBase)]
     classes = [_synchronized_class(name, layer) for name, layer in layers]
     for (_, layer), cls in zip(layers, classes, strict=True):

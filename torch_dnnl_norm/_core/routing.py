@@ -11,7 +11,7 @@ _PLAIN = (torch.Tensor, torch.nn.Parameter, type(None))
 
 
 @torch_private.constant_when_traced
-def _is_exporting() -> bool:
+def is_exporting() -> bool:
     # Asked outside Dynamo's trace, in which some releases of torch always answer yes.
     return torch.compiler.is_exporting()
 
@@ -22,7 +22,7 @@ def is_transformed() -> bool:
         torch_private.in_forward_mode_ad()
         or torch_private.are_transforms_active()
         or torch_private.tracing_state()
-        or _is_exporting()
+        or is_exporting()
     )
 
 

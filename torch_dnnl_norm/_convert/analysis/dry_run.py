@@ -141,6 +141,9 @@ class DryRun(Run):
     def _only_runs_forward(self, module: nn.Module) -> bool:
         return self.planning or super()._only_runs_forward(module)
 
+    def _guarded(self, layer: Any, prepared: Prepared) -> Prepared:
+        return prepared
+
     def _may_call_norms(self, args: Args, is_method: bool) -> bool:
         is_root = is_method and args[0] is self._owners[0]
         return is_root or super()._may_call_norms(args, is_method)

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..._batch_norm.guarding import Guarded
 from ..._core import torch_private
 from ..._core.torch_private import constant_when_traced
 
@@ -20,7 +21,9 @@ _CONTAINER_METHODS = ("__bool__", "__len__", "__iter__", "__getitem__")
 
 @constant_when_traced
 def has_stock_call(cls: type[nn.Module]) -> bool:
-    """False for nn.Module itself while torch.fx traces."""
+    """False for nn.Module itself while torch.fx traces. Run keeps a guard's promise."""
+    if cls.__call__ is Guarded.__call__:
+        return super(Guarded, cls).__call__ is _STOCK_CALL  # type: ignore[misc]
     return cls.__call__ is _STOCK_CALL
 
 

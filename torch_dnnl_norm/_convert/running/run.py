@@ -11,6 +11,7 @@ import torch
 from torch import nn
 from torch.compiler import is_dynamo_compiling
 
+from ..._batch_norm.guarding import Guarded, Snapshot, updates_statistics
 from ..._core.activations import Recognized, match
 from ..deriving import RUN, derived_function
 from . import norms
@@ -62,7 +63,24 @@ class Run(Waiting):
         elif type(function) is TensorMethod:
             given, function = (function.receiver, *args), function.name
         prepared = self.prepare_known(function, given, kwargs, is_method)
-        return self._as_written(callee, args, kwargs) if prepared is None else prepared
+        if prepared is None:
+            return self._as_written(callee, args, kwargs)
+        return self._guarded(callee, prepared) if isinstance(callee, Guarded) else prepared
+
+    def _guarded(self, layer: Any, prepared: Prepared) -> Prepared:
+        """As `Guarded.__call__`, for a layer whose norm may run after its forward has returned."""
+        if not updates_statistics(layer):
+            return prepared
+        if prepared is not self.waiting:
+            self.flush(layer)
+        snapshot = Snapshot(layer)
+        try:
+            return partial(_identity, prepared())
+        finally:
+            if self.waiting is None:
+                snapshot.undo_what_does_not_count()
+            else:
+                self.norm.snapshots += (snapshot,)
 
     def prepare_known(
         self, function: Any, args: Args, kwargs: Kwargs, is_method: bool

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from ..._batch_norm.arguments import Epilogue, State
 from ..._batch_norm.function import normalize
+from ..._batch_norm.guarding import Snapshot
 from ..._core import torch_private
 from ..._core.activations import DEFAULT_SLOPE, GATED, Activation
 from ..._core.routing import has_kernels
@@ -65,6 +66,7 @@ class Norm:
     owns_residual = False
     stock_saves_input = True
     synchronizer: SyncBatchNorm | None = None
+    snapshots: tuple[Snapshot, ...] = ()  # Of guarded layers whose forward started it.
 
     def __init__(self, layer: nn.Module | None, input: Tensor, state: State, owns: bool) -> None:
         self.layer, self.input, self.state, self.owns_input = layer, input, state, owns
@@ -111,9 +113,14 @@ class Norm:
                 state = state._replace(bias=state.bias.clone())
         overwrites = self.owns_input and not x.requires_grad and not _may_be_watched()
         epilogue = Epilogue(residual, activation, slope)
-        if self.synchronizer is not None:
-            return self.synchronizer._normalize(x, state, epilogue, overwrites)
-        return normalize(x, state, epilogue, overwrites)
+        run = normalize if self.synchronizer is None else self.synchronizer._normalize
+        if not self.snapshots:
+            return run(x, state, epilogue, overwrites)
+        try:
+            return run(x, state, epilogue, overwrites)
+        finally:
+            for snapshot in self.snapshots:
+                snapshot.undo_what_does_not_count()
 
 
 def _may_be_watched() -> bool:
