@@ -6,7 +6,10 @@ bool has_shape(const Tensor& tensor, c10::SymIntArrayRef shape) {
   const c10::SymIntArrayRef own = tensor.sym_sizes();
   if (own.size() != shape.size()) return false;
   for (size_t axis = 0; axis < own.size(); ++axis) {
-    if (!expect(own[axis].sym_eq(shape[axis]))) return false;
+    const c10::SymInt &size = own[axis], &wanted = shape[axis];
+    // The symbolic comparison would slow a small call.
+    if (!size.is_heap_allocated() && size.as_int_unchecked() == wanted.as_int_unchecked()) continue;
+    if (!expect(size.sym_eq(wanted))) return false;
   }
   return true;
 }

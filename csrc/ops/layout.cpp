@@ -18,8 +18,9 @@ Layout::Layout(const Tensor& tensor)
 // A size that depends on data is taken to be more than 1.
 bool Layout::is_dense(const Tensor& tensor) const {
   const auto is_known = [](const c10::SymInt& n) { return !n.is_heap_allocated() || n.has_hint(); };
-  if (std::all_of(sizes_.begin(), sizes_.end(), is_known) &&
-      std::all_of(strides_.begin(), strides_.end(), is_known)) {
+  if (!tensor.unsafeGetTensorImpl()->has_symbolic_sizes_strides() ||
+      (std::all_of(sizes_.begin(), sizes_.end(), is_known) &&
+       std::all_of(strides_.begin(), strides_.end(), is_known))) {
     return tensor.is_non_overlapping_and_dense();
   }
   c10::SmallVector<int64_t, 5> left;
@@ -77,19 +78,15 @@ void Layout::pack(bool channels_last) {
   }
 }
 
-int64_t Layout::long_axes() const {
-  return std::count_if(sizes_.begin(), sizes_.end(), [](const auto& extent) { return extent > 1; });
-}
-
-Layout Layout::with_nameable_order() const {
-  Layout layout = *this;
-  if (long_axes() > AxisOrder::kMaxAxes) layout.pack(false);
-  return layout;
+bool Layout::has_too_many_axes() const {
+  const auto is_long = [](const c10::SymInt& extent) { return extent > 1; };
+  return dim() > AxisOrder::kMaxAxes &&
+         std::count_if(sizes_.begin(), sizes_.end(), is_long) > AxisOrder::kMaxAxes;
 }
 
 AxisOrder Layout::axis_order() const {
   AxisOrder order{};
-  if (long_axes() > AxisOrder::kMaxAxes) {  // Then it is contiguous, as one axis would be.
+  if (has_too_many_axes()) {  // Then it is contiguous, as one axis would be.
     order.axes = 1;
     order.extents[0] = size(0) * stride(0);
     order.strides[0] = 1;

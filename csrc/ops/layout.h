@@ -20,9 +20,8 @@ class Layout {
   int64_t size(int64_t axis) const { return sizes_[axis].expect_int(); }
   int64_t stride(int64_t axis) const { return strides_[axis].expect_int(); }
 
-  // This layout, unless a workspace's tag cannot name its order: then the contiguous one.
-  Layout with_nameable_order() const;
-  // Of a layout that the function above returned.
+  // For a workspace's tag to name their order. Such a layout must then be the contiguous one.
+  bool has_too_many_axes() const;
   AxisOrder axis_order() const;
 
   bool describes(const Tensor& tensor) const;
@@ -35,7 +34,6 @@ class Layout {
  private:
   bool is_dense(const Tensor& tensor) const;
   void pack(bool channels_last);
-  int64_t long_axes() const;
 
   c10::SmallVector<c10::SymInt, 5> sizes_, strides_;
   at::TensorOptions options_;

@@ -7,7 +7,7 @@ namespace {
 
 template <class A, class Act, bool kGradient, class Value = typename Simd<A>::Value>
 void evaluate(Value* z, const Value* dy, int count) {
-  using M = BundleMath<A>;
+  using M = BundleMath<A, kMaxBundle>;
   using B = typename M::Value;
   const auto bundle = [](const Value* from)
                           DN_LAMBDA { return B::load(reinterpret_cast<const A*>(from)); };

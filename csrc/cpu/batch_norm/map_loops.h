@@ -97,45 +97,70 @@ DN_INLINE void map_pair(const Map& map, int64_t i, int64_t later, bool split_pre
   }
 }
 
-template <class Map, class A>
-DN_NOINLINE void map_planes(const Map map, const Partition& partition, const Table<A> table,
-                            const Streams streams, const Lookahead ahead) {
+// Where a walk over planes has got to.
+struct PlaneCursor {
+  int64_t i, channel, plane_end;
+};
+
+// Visits the elements from the cursor up to `stop`, in each stream. The cursor that it returns is
+// right only if kResumes.
+template <bool kResumes, class Map, class A>
+DN_INLINE PlaneCursor walk_planes(const Map& map, const Shape& shape, const Table<A>& table,
+                                  const Streams& streams, const Lookahead ahead,
+                                  const PlaneCursor from, const int64_t stop) {
   using S = typename Map::S;
   constexpr int64_t kTurn = kTurnBytes / sizeof(typename Map::Element), kPair = 2 * S::kLanes;
-  const int64_t inner = partition.shape.inner, channels = partition.shape.channels;
-  const Range run = streams.first;
   const int64_t gap = streams.gap, span = streams.count * gap;
-  int64_t i = run.begin, plane_end = (i / inner + 1) * inner;
-  for (int64_t channel = i / inner % channels; i < run.end; plane_end += inner) {
-    const int64_t end = std::min(run.end, plane_end);
-    const int64_t next = channel + 1 == channels ? 0 : channel + 1;
+  int64_t i = from.i, channel = from.channel, plane_end = from.plane_end;
+  for (; i < stop; plane_end += shape.inner) {
+    const int64_t end = std::min(stop, plane_end);
+    const int64_t next = channel + 1 == shape.channels ? 0 : channel + 1;
     const Coefficients<S, Map::kRows> k(
         [&](int row) DN_LAMBDA { return S::broadcast(table.row(row)[channel]); });
     const auto one_vector = [&](const auto& coefficients) DN_LAMBDA {
-      in_stages(map, [&](const auto& stage) DN_LAMBDA {
-        int64_t shift = 0;
-        do {
-          map_vector(stage, i + shift, ahead(i) + shift, coefficients);
-        } while ((shift += gap) < span);
-      });
+      int64_t shift = 0;
+      do {
+        map_vector(map, i + shift, ahead(i) + shift, coefficients);
+      } while ((shift += gap) < span);
       i += S::kLanes;
     };
     if (S::kHasPairs && i % kPair && i + S::kLanes <= end) one_vector(k);
     const int64_t pairs_end = i + ((end - i) & -kPair);
     for (int64_t turn_end; i < pairs_end; i = turn_end) {
       turn_end = std::min(pairs_end, i + kTurn);
-      in_stages(map, [&](const auto& stage) DN_LAMBDA {
-        int64_t shift = 0;
-        do {
-          for (int64_t j = i; j < turn_end; j += kPair) {
-            map_pair(stage, j + shift, ahead(j) + shift, ahead.split_prefetch, k, k);
-          }
-        } while ((shift += gap) < span);
-      });
+      int64_t shift = 0;
+      do {
+        for (int64_t j = i; j < turn_end; j += kPair) {
+          map_pair(map, j + shift, ahead(j) + shift, ahead.split_prefetch, k, k);
+        }
+      } while ((shift += gap) < span);
     }
     if (i + S::kLanes <= end) one_vector(k);
     if (i < end) one_vector(straddling<Map>(table, channel, next, static_cast<int>(end - i)));
+    if (kResumes && end < plane_end) break;
     channel = next;
+  }
+  return {i, channel, plane_end};
+}
+
+template <class Map, class A>
+DN_NOINLINE void map_planes(const Map map, const Partition& partition, const Table<A> table,
+                            const Streams streams, const Lookahead ahead) {
+  const Shape shape = partition.shape;
+  const Range run = streams.first;
+  const int64_t plane = run.begin / shape.inner;
+  PlaneCursor at{run.begin, plane % shape.channels, (plane + 1) * shape.inner};
+  if constexpr (Map::kStaged) {
+    while (at.i < run.end) {
+      const PlaneCursor from = at;
+      const int64_t stop =
+          std::min<int64_t>(run.end, at.i + kTurnBytes / sizeof(typename Map::Element));
+      in_stages(map, [&](const auto& stage) DN_LAMBDA {
+        at = walk_planes<true>(stage, shape, table, streams, ahead, from, stop);
+      });
+    }
+  } else {
+    walk_planes<false>(map, shape, table, streams, ahead, at, run.end);
   }
 }
 
@@ -146,7 +171,7 @@ DN_NOINLINE void map_columns(const Map map, int64_t period, const Table<A> table
   const Range run = streams.first;
   const int64_t gap = streams.gap, span = streams.count * gap;
   const int64_t pairs_end = run.begin + (run.size() & -kPair);
-  const int64_t stretch = Map::kStaged ? kMaxBundle * kPair : run.size();
+  const int64_t stretch = Map::kStaged ? kStepsPerStretch * kPair : run.size();
   int64_t column = run.begin % period;
   for (int64_t from = run.begin; from < pairs_end; from += stretch) {
     const int64_t first_column = column, end = std::min(pairs_end, from + stretch);

@@ -12,6 +12,8 @@ namespace dnnl_norm::cpu {
 
 // The most that a stretch may queue, in bytes of vectors.
 inline constexpr int kQueueBytes = 4096;
+// How many steps of a loop make a stretch, so that even one stream fills a bundle.
+inline constexpr int kStepsPerStretch = 4;
 
 // What the first stage gives the loops that sum.
 struct Queued {
@@ -25,6 +27,7 @@ template <class T, bool kBackward>
 struct FirstStage {
   using Element = T;
   using S = Simd<Compute<T>>;
+  static constexpr int kRows = kShift + 1;
   using Value = typename S::Value;
 
   const T *x, *residual, *dy;

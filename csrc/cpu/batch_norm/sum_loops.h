@@ -78,14 +78,17 @@ DN_NOINLINE void sum_planes(const Terms terms, const Partition& partition, const
                                          DN_LAMBDA { sum.add(stage(index, k.row, part)); });
       };
       TwoValues<S> streams[kStreams];
-      for (int64_t j = 0; j < length; j += kStep) {
+      const int64_t stretch = Terms::kStaged ? kStepsPerStretch * kStep : length;
+      for (int64_t from = 0; from < length; from += stretch) {
         in_stages(terms, [&](const auto& stage) DN_LAMBDA {
-          if (!(j & prefetch_mask)) {
+          for (int64_t j = from; j < std::min(length, from + stretch); j += kStep) {
+            if (!(j & prefetch_mask)) {
 #pragma GCC unroll 4
-            for (int n = 0; n < kStreams; ++n) stage.prefetch(ahead(first + j) + n * gap_ahead);
+              for (int n = 0; n < kStreams; ++n) stage.prefetch(ahead(first + j) + n * gap_ahead);
+            }
+#pragma GCC unroll 4
+            for (int n = 0; n < kStreams; ++n) add(stage, streams[n], first + j + n * gap);
           }
-#pragma GCC unroll 4
-          for (int n = 0; n < kStreams; ++n) add(stage, streams[n], first + j + n * gap);
         });
       }
       TwoValues<S> sum = (streams[0] + streams[1]) + (streams[2] + streams[3]);
@@ -192,8 +195,7 @@ DN_NOINLINE void sum_rows(const Terms terms, const Table<A> table, ColumnSums<A>
                               DN_LAMBDA { sums.keep(j, added(stage, start, j, j, count), count); };
   const int64_t steps_end = columns.size() & -kStep, whole = columns.size() & -S::kLanes;
   const int rest = static_cast<int>(columns.size() - whole);
-  // A lone row needs several steps to fill a bundle.
-  const int64_t stretch = Terms::kStaged ? 2 * kMaxBundle / kCount * kStep : steps_end;
+  const int64_t stretch = Terms::kStaged ? kStepsPerStretch * kStep : steps_end;
   for (int64_t start = walk.starts.begin; start < walk.starts.end; start += walk.period) {
     int64_t later = start + walk.ahead;
     if (later >= walk.streams_end) later += (kCount - 1) * walk.gap;

@@ -6,14 +6,14 @@
 
 namespace dnnl_norm::cpu {
 
-template <class A>
+template <class A, int N>
 struct BundleMath {
   using S = Simd<A>;
   using Scalar = A;
-  using Value = Bundle<A, kMaxBundle>;
+  using Value = Bundle<A, N>;
 
   struct Mask {
-    typename S::Mask part[kMaxBundle];
+    typename S::Mask part[N];
   };
 
   static DN_INLINE Value broadcast(A x) { return Value::broadcast(x); }
@@ -60,8 +60,10 @@ struct BundleMath {
  private:
   template <class Make>
   static DN_INLINE Mask mask(Make make_part) {
-    static_assert(kMaxBundle == 4);
-    return {{make_part(0), make_part(1), make_part(2), make_part(3)}};
+    Mask result;
+#pragma GCC unroll 4
+    for (int n = 0; n < N; ++n) result.part[n] = make_part(n);
+    return result;
   }
 };
 

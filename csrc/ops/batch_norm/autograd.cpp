@@ -155,7 +155,7 @@ ForwardResults differentiable_forward(const Tensor& input, const OptionalTensor&
   const bool recording = is_differentiated(input) || is_differentiated(or_undefined(weight)) ||
                          is_differentiated(or_undefined(bias)) ||
                          is_differentiated(or_undefined(residual));
-  const bool traced = is_traced(input);
+  const bool traced = (recording || s.inplace) && is_traced(input);
   const bool keep_input = recording && (s.training || traced || is_smooth(s.activation) ||
                                         wants_grad(or_undefined(weight)));
   s.inplace =

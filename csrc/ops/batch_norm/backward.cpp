@@ -93,7 +93,9 @@ struct Backward {
       return;
     }
     const bool gated = is_gated(transform.activation);
-    const Layout layout = gated ? preferred.with_nameable_order() : preferred;
+    std::optional<Layout> contiguous;
+    if (gated && preferred.has_too_many_axes()) contiguous = Layout::contiguous(like());
+    const Layout& layout = contiguous ? *contiguous : preferred;
     DeviceContext context(like().device());
     BatchNormBackward args{};
     transform.describe(args, like(), layout);

@@ -64,7 +64,9 @@ struct Forward {
       if (counter.defined()) counter.add_(1);
       return;
     }
-    const Layout layout = keeps_bits() ? preferred.with_nameable_order() : preferred;
+    std::optional<Layout> contiguous;
+    if (keeps_bits() && preferred.has_too_many_axes()) contiguous = Layout::contiguous(input);
+    const Layout& layout = contiguous ? *contiguous : preferred;
     DeviceContext context(input.device());
     BatchNormForward args{};
     transform.describe(args, input, layout);
