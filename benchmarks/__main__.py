@@ -11,6 +11,7 @@ from pathlib import Path
 SUITES = {
     "layers": "layers.run",
     "lrn": "layers.run_lrn",
+    "activations": "activations.run",
     "tiny": "shapes.run_tiny",
     "sweep": "shapes.run_sweep",
     "scaling": "shapes.run_scaling",

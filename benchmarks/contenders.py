@@ -11,6 +11,7 @@ from torch import Tensor
 
 import torch_dnnl_norm as dn
 from torch_dnnl_norm import Algorithm, Flags, PropKind
+from torch_dnnl_norm._core.activations import DEFAULT_SLOPE, ROWS
 
 from . import onednn
 
@@ -113,11 +114,18 @@ class Layer:
 _IN_PLACE = {None: lambda y: y, "relu": torch.relu_, "silu": partial(F.silu, inplace=True)}
 
 
+def _stock_activation(activation: str | None, training: bool) -> Callable[[Tensor], Tensor]:
+    """In training a smooth activation is quicker out of place: in place, it copies its input."""
+    if activation is None or (activation in _IN_PLACE and (ROWS[activation].gated or not training)):
+        return _IN_PLACE[activation]
+    return partial(ROWS[activation].stock_form, slope=DEFAULT_SLOPE)
+
+
 def batch_norm(layer: Layer, names: Collection[str], activation: str | None) -> dict[str, Call]:
     training, vector = layer.training, {"size": layer.x.shape[1:2], "device": layer.x.device}
     weight, bias = (torch.rand(**vector).add(0.5).requires_grad_(training) for _ in range(2))
     mean, var = torch.zeros(**vector), torch.ones(**vector)
-    activate = _IN_PLACE[activation]
+    activate = _stock_activation(activation, training)
 
     def ours(x: Tensor, residual: Tensor | None = None) -> Tensor:
         return dn.functional.batch_norm(

@@ -120,6 +120,65 @@ struct Hardswish : Smooth {
   }
 };
 
+// z times the normal distribution function, by way of its tail beyond a = |z|.
+struct Gelu : Costly {
+  static constexpr const char* kName = "gelu";
+  static constexpr double kNoTail = 40;
+
+  template <class M, class V, class A = typename M::Scalar>
+  static DN_INLINE V value(V z, A slope) {
+    const V a = M::at_most(M::abs(z), A(kNoTail)), bell = M::exp(a * a * A(-0.5));
+    return Relu::value<M>(z, slope) - a * bell * scaled_normal_tail<M>(a);
+  }
+
+  template <class M, class V, class A = typename M::Scalar>
+  static DN_INLINE V gradient(V dy, V z) {
+    const V a = M::at_most(M::abs(z), A(kNoTail)), bell = M::exp(a * a * A(-0.5));
+    const V at_minus_a =
+        bell * M::fma(a, M::broadcast(A(-kInverseRootOfTwoPi)), scaled_normal_tail<M>(a));
+    return dy * M::select(M::less(z, M::broadcast(0)), at_minus_a, A(1) - at_minus_a);
+  }
+};
+
+// (1 + tanh(u)) / 2 is sigmoid(2 u), which does not cancel. Here 2 u = kLinear z + kCubic z^3.
+struct GeluTanh : Costly {
+  static constexpr const char* kName = "gelu_tanh";
+  static constexpr double kLinear = 4 * kInverseRootOfTwoPi, kCubic = 0.044715 * kLinear;
+
+  template <class M, class V>
+  static DN_INLINE V value(V z, typename M::Scalar) {
+    return z / (typename M::Scalar(1) + M::exp(z * polynomial<M>(z * z, -kCubic, -kLinear)));
+  }
+
+  template <class M, class V, class A = typename M::Scalar>
+  static DN_INLINE V gradient(V dy, V z) {
+    const V a = M::at_most(M::abs(z), A(30)), square = a * a;  // Beyond that, `e` is 0.
+    const V e = M::exp(a * polynomial<M>(square, -kCubic, -kLinear));
+    const V upper = A(1) / (A(1) + e), lower = e * upper;  // The sigmoids at `a` and at -a.
+    const V steepness = upper * lower * polynomial<M>(square, 3 * kCubic, kLinear);
+    return dy * M::fma(z, steepness, M::select(M::less(z, M::broadcast(0)), lower, upper));
+  }
+};
+
+// With e = exp(z) and n = e (e + 2), tanh(softplus(z)) is n / (n + 2).
+struct Mish : Costly {
+  static constexpr const char* kName = "mish";
+  static constexpr double kSaturated = 22;  // There that rounds to 1, and n still fits in a float.
+
+  template <class M, class V, class A = typename M::Scalar>
+  static DN_INLINE V value(V z, A) {
+    const V e = M::exp(M::at_most(z, A(kSaturated))), n = e * (e + A(2));
+    return z * (n / (n + A(2)));
+  }
+
+  template <class M, class V, class A = typename M::Scalar>
+  static DN_INLINE V gradient(V dy, V z) {
+    z = M::at_most(z, A(kSaturated));
+    const V e = M::exp(z), n = e * (e + A(2)), r = A(1) / (n + A(2));
+    return dy * (r * M::fma(z, M::fma(e, e, e) * r * A(4), n));
+  }
+};
+
 // An activation at run time: its place in the list.
 enum class Activation : int {};
 
@@ -149,7 +208,8 @@ struct ActivationList {
   static constexpr unsigned kTakesInt8 = kBits<Members::kTakesInt8...>;
 };
 
-using Activations = ActivationList<Identity, Relu, LeakyRelu, Relu6, Silu, Hardswish>;
+using Activations =
+    ActivationList<Identity, Relu, LeakyRelu, Relu6, Silu, Hardswish, Gelu, GeluTanh, Mish>;
 
 inline constexpr Activation kIdentity{0};
 

@@ -14,6 +14,7 @@ from support.marks import each_dtype, each_layout
 from support.oracle import (
     ACTIVATIONS,
     DTYPES,
+    GATED,
     LAYOUTS,
     TOLERANCE,
     assert_near,
@@ -204,6 +205,24 @@ def test_kinks_and_nan(backend, activation, dtype, layout):
     # At NaN, stock's vector and scalar loops disagree on the gradients of these two.
     known = ~stock_x.isnan() if activation in ("relu6", "hardswish") else ...
     torch.testing.assert_close(exact(x.grad)[known], exact(stock_x.grad.to(dtype))[known], **close)
+
+
+@pytest.mark.parametrize("dtype", DTYPES[:2], ids=str)
+@pytest.mark.parametrize("activation", [name for name in ACTIVATIONS if name not in GATED])
+def test_activations_over_their_whole_range(backend, activation, dtype):
+    """Each value is right to a few roundings of its argument, and each derivative to a few of 1."""
+    sizes = torch.cat([torch.logspace(-30, 15, 451), torch.linspace(0.01, 45, 1500)])
+    x = torch.cat([sizes, -sizes]).view(1, 1, -1).to(backend, dtype).requires_grad_()
+    stock_x, zero = exact(x, True), torch.zeros(1, dtype=dtype, device=backend)
+    y = batch_norm(x, zero, zero + 1, eps=0.0, activation=activation)
+    expected = ACTIVATIONS[activation](stock_x)
+    y.sum().backward()
+    expected.sum().backward()
+    rounding = torch.finfo(dtype).eps
+    assert ((exact(y) - expected) / stock_x).abs().max() <= 3 * rounding
+    # The oracle's own derivatives of these two cancel, in 1 - tanh^2.
+    roundings = 32 if activation in ("gelu_tanh", "mish") and dtype == torch.float64 else 12
+    assert (exact(x.grad) - stock_x.grad).abs().max() <= roundings * rounding
 
 
 @each_layout

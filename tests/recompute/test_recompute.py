@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 
 import torch_dnnl_norm as dn
 
-from support.oracle import ACTIVATIONS, DTYPES, LAYOUTS
+from support.oracle import ACTIVATIONS, DTYPES, GATED, LAYOUTS
 
 MODIFIED = "modified by an inplace operation"
 
@@ -92,7 +92,7 @@ def test_same_bits_and_output_freed(x, activation, layout, dtype):
 @pytest.mark.parametrize("activation", ACTIVATIONS)
 @pytest.mark.parametrize("kept", [False, True])
 def test_residual_is_used_only_if_kept_anyway(x, activation, kept):
-    compare(ResidualNet(kept, activation), x, rebuilt=kept or activation in ("silu", "hardswish"))
+    compare(ResidualNet(kept, activation), x, rebuilt=kept or activation not in (None, *GATED))
 
 
 @pytest.mark.parametrize("keywords", [{"affine": False}, {"momentum": None}, {"inplace": True}])

@@ -9,7 +9,9 @@ from torch import Tensor
 
 from .torch_private import constant_when_traced
 
-Activation: TypeAlias = Literal["relu", "leaky_relu", "relu6", "silu", "hardswish"]
+Activation: TypeAlias = Literal[
+    "relu", "leaky_relu", "relu6", "silu", "hardswish", "gelu", "gelu_tanh", "mish"
+]
 DEFAULT_SLOPE = 0.01
 
 StockForm: TypeAlias = Callable[[Tensor, float], Tensor]
@@ -94,6 +96,24 @@ def _silu(z: Tensor, slope: float) -> Tensor:
 @_row("hardswish", Spelling(F.hardswish, _INPLACE), gated=False)
 def _hardswish(z: Tensor, slope: float) -> Tensor:
     return F.hardswish(z)
+
+
+_EXACT = {"approximate": "none"}
+
+
+@_row("gelu", Spelling(F.gelu, _EXACT, _EXACT), gated=False)
+def _gelu(z: Tensor, slope: float) -> Tensor:
+    return F.gelu(z)
+
+
+@_row("gelu_tanh", Spelling(F.gelu, _EXACT, {"approximate": "tanh"}), gated=False)
+def _gelu_tanh(z: Tensor, slope: float) -> Tensor:
+    return F.gelu(z, approximate="tanh")
+
+
+@_row("mish", Spelling(F.mish, _INPLACE), gated=False)
+def _mish(z: Tensor, slope: float) -> Tensor:
+    return F.mish(z)
 
 
 ACTIVATIONS = (None, *get_args(Activation))

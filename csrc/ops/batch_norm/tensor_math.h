@@ -3,6 +3,7 @@
 
 #include <ATen/TensorOperators.h>
 #include <ATen/ops/scalar_tensor.h>
+#include <ATen/ops/special_erfcx.h>
 #include <ATen/ops/where.h>
 
 #include "common/activation.h"
@@ -35,6 +36,11 @@ struct TensorMath {
 template <>
 inline Tensor sigmoid<TensorMath>(const Tensor& z) {
   return z.sigmoid();
+}
+
+template <>
+inline Tensor scaled_normal_tail<TensorMath>(const Tensor& a) {
+  return at::special_erfcx(a * std::sqrt(0.5)) * 0.5;
 }
 
 }  // namespace dnnl_norm
