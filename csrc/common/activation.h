@@ -179,6 +179,20 @@ struct Mish : Costly {
   }
 };
 
+struct Elu : Costly {
+  static constexpr const char* kName = "elu";
+
+  template <class M, class V>
+  static DN_INLINE V value(V z, typename M::Scalar) {
+    return M::select(M::less(M::broadcast(0), z), z, M::expm1(M::at_most(z, 0)));
+  }
+
+  template <class M, class V>
+  static DN_INLINE V gradient(V dy, V z) {
+    return dy * M::exp(M::at_most(z, 0));
+  }
+};
+
 // An activation at run time: its place in the list.
 enum class Activation : int {};
 
@@ -209,7 +223,7 @@ struct ActivationList {
 };
 
 using Activations =
-    ActivationList<Identity, Relu, LeakyRelu, Relu6, Silu, Hardswish, Gelu, GeluTanh, Mish>;
+    ActivationList<Identity, Relu, LeakyRelu, Relu6, Silu, Hardswish, Gelu, GeluTanh, Mish, Elu>;
 
 inline constexpr Activation kIdentity{0};
 

@@ -202,8 +202,8 @@ def test_kinks_and_nan(backend, activation, dtype, layout):
     expected.sum().backward()
     close = {"rtol": TOLERANCE[dtype], "atol": 1e-30, "equal_nan": True}
     torch.testing.assert_close(exact(y), exact(expected.to(dtype)), **close)
-    # At NaN, stock's vector and scalar loops disagree on the gradients of these two.
-    known = ~stock_x.isnan() if activation in ("relu6", "hardswish") else ...
+    # At NaN, stock's vector and scalar loops disagree on the gradients of these.
+    known = ~stock_x.isnan() if activation in ("relu6", "hardswish", "elu") else ...
     torch.testing.assert_close(exact(x.grad)[known], exact(stock_x.grad.to(dtype))[known], **close)
 
 

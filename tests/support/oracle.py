@@ -17,6 +17,7 @@ ACTIVATIONS = {
     "gelu": F.gelu,
     "gelu_tanh": lambda z: F.gelu(z, approximate="tanh"),
     "mish": F.mish,
+    "elu": F.elu,
 }
 GATED = ["relu", "leaky_relu", "relu6"]
 KINKS = {"relu": [0], "leaky_relu": [0], "relu6": [0, 6], "hardswish": [-3, 3]}

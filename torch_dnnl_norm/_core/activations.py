@@ -10,7 +10,7 @@ from torch import Tensor
 from .torch_private import constant_when_traced
 
 Activation: TypeAlias = Literal[
-    "relu", "leaky_relu", "relu6", "silu", "hardswish", "gelu", "gelu_tanh", "mish"
+    "relu", "leaky_relu", "relu6", "silu", "hardswish", "gelu", "gelu_tanh", "mish", "elu"
 ]
 DEFAULT_SLOPE = 0.01
 
@@ -114,6 +114,16 @@ def _gelu_tanh(z: Tensor, slope: float) -> Tensor:
 @_row("mish", Spelling(F.mish, _INPLACE), gated=False)
 def _mish(z: Tensor, slope: float) -> Tensor:
     return F.mish(z)
+
+
+_ALPHA = {"alpha": 1.0}
+
+
+@_row(
+    "elu", Spelling(F.elu, _ALPHA | _INPLACE, _ALPHA), Spelling(F.elu_, _ALPHA, _ALPHA), gated=False
+)
+def _elu(z: Tensor, slope: float) -> Tensor:
+    return F.elu(z)
 
 
 ACTIVATIONS = (None, *get_args(Activation))
