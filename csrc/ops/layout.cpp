@@ -116,9 +116,10 @@ bool Layout::describes(const Tensor& tensor) const {
 
 Tensor Layout::allocate() const { return allocate_strided(sizes_, strides_, options_); }
 
-Tensor Layout::arrange(const Tensor& tensor, const char* name) const {
+Tensor Layout::arrange(const Tensor& tensor, const char* name, const Tensor& spare) const {
   check_storage(tensor, name);
-  return !tensor.defined() || describes(tensor) ? tensor : allocate().copy_(tensor);
+  if (!tensor.defined() || describes(tensor)) return tensor;
+  return (spare.defined() ? spare : allocate()).copy_(tensor);
 }
 
 Tensor Layout::stand_in(const Tensor& result) const {

@@ -26,8 +26,9 @@ class Layout {
 
   bool describes(const Tensor& tensor) const;
   Tensor allocate() const;
-  // The tensor itself if it is in this layout, or undefined; else a copy that is.
-  Tensor arrange(const Tensor& tensor, const char* name) const;
+  // The tensor itself if it is in this layout, or undefined; else a copy that is, made in `spare`
+  // if that is defined.
+  Tensor arrange(const Tensor& tensor, const char* name, const Tensor& spare = {}) const;
   // Where a kernel should write `result`: that tensor, or else a new one to be copied to it.
   Tensor stand_in(const Tensor& result) const;
 

@@ -83,12 +83,13 @@ struct GradientInput {
 
   Terms terms;
   T *dx, *dresidual;
-  bool frozen, streaming;
+  bool frozen, streams_dx, streams_dresidual;
+  bool streaming = streams_dx || streams_dresidual;
 
   DN_INLINE auto first_stage() const { return terms.first_stage(); }
 
   DN_INLINE GradientInput last_stage(const Value* queue) const {
-    return {terms.last_stage(queue), dx, dresidual, frozen, streaming};
+    return {terms.last_stage(queue), dx, dresidual, frozen, streams_dx, streams_dresidual};
   }
 
   DN_INLINE void prefetch(int64_t index) const { terms.prefetch(index); }
@@ -102,15 +103,15 @@ struct GradientInput {
   template <class Count>
   DN_INLINE void operator()(int64_t index, const Value* k, Count count) const {
     const TwoValues<S> from = terms(index, k, count);
-    if (!kPlain && dresidual) S::store(dresidual + index, from.first, count, streaming);
-    if (kPlain || dx) S::store(dx + index, gradient(from, k), count, streaming);
+    if (!kPlain && dresidual) S::store(dresidual + index, from.first, count, streams_dresidual);
+    if (kPlain || dx) S::store(dx + index, gradient(from, k), count, streams_dx);
   }
 
   DN_INLINE void pair(int64_t index, const Value* k0, const Value* k1) const {
     const TwoValues<S> a = terms(index, k0, PairPart<T, 0>{}),
                        b = terms(index, k1, PairPart<T, 1>{});
-    if (!kPlain && dresidual) S::store_pair(dresidual + index, a.first, b.first, streaming);
-    if (kPlain || dx) S::store_pair(dx + index, gradient(a, k0), gradient(b, k1), streaming);
+    if (!kPlain && dresidual) S::store_pair(dresidual + index, a.first, b.first, streams_dresidual);
+    if (kPlain || dx) S::store_pair(dx + index, gradient(a, k0), gradient(b, k1), streams_dx);
   }
 };
 
@@ -130,10 +131,11 @@ class Backward final : public Phases {
                   : nullptr) {
     if (args.needs_sums()) sums_ = {context, partition_};
     const auto streams = [&](const void* output) {
-      return should_stream(output, args.shape.numel() * sizeof(T), context.threads);
+      return output && output != args.grad_output &&
+             should_stream(output, args.shape.numel() * sizeof(T), context.threads);
     };
-    streaming_ = args.grad_input != args.grad_output && streams(args.grad_input) &&
-                 streams(args.grad_residual);
+    streams_dx_ = streams(args.grad_input);
+    streams_dresidual_ = streams(args.grad_residual);
     run_phases(context, partition_, *this, args.needs_sums(),
                args.grad_input || args.grad_residual);
     if (any_deferred_) add_deferred_terms(context);
@@ -212,8 +214,12 @@ class Backward final : public Phases {
     const bool plain = !args_.frozen && !args_.residual && !args_.grad_residual;
     visit_terms(reads_x ? args_.input : nullptr, plain, [&](auto terms, auto is_plain) {
       const GradientInput<decltype(terms), is_plain()> gradient{
-          terms, static_cast<T*>(args_.grad_input), static_cast<T*>(args_.grad_residual),
-          args_.frozen, streaming_};
+          terms,
+          static_cast<T*>(args_.grad_input),
+          static_cast<T*>(args_.grad_residual),
+          args_.frozen,
+          streams_dx_,
+          streams_dresidual_};
       map_streams(gradient, partition_, table_, elements,
                   ahead ? *ahead : Lookahead::near<T>(elements.count));
     });
@@ -328,7 +334,7 @@ class Backward final : public Phases {
   const uint8_t* const bits_;
   PartialSums sums_;  // finish() leaves each channel's mean of g * xhat in second(0).
   mutable std::atomic<bool> any_deferred_ = false;
-  bool streaming_;
+  bool streams_dx_, streams_dresidual_;
 };
 
 }  // namespace

@@ -6,6 +6,7 @@
 
 #include "ops/batch_norm/saved.h"
 #include "ops/dispatch.h"
+#include "ops/ownership.h"
 
 namespace dnnl_norm {
 namespace {
@@ -90,8 +91,10 @@ class BatchNormFunction : public torch::autograd::Function<BatchNormFunction> {
     size_t edge = 0;
     for (bool& flag : wanted) flag = flag && ctx->needs_input_grad(edge++);
 
-    variable_list result = c10::GradMode::is_enabled() ? saved.differentiable_gradients(grads[0])
-                                                       : saved.gradients(grads[0], wanted);
+    variable_list result =
+        c10::GradMode::is_enabled()
+            ? saved.differentiable_gradients(grads[0])
+            : saved.gradients(grads[0], wanted, can_overwrite_gradient(grads[0]));
     for (size_t index = 0; index < wanted.size(); ++index) {
       if (!wanted[index]) result[index] = Tensor();
     }

@@ -105,7 +105,9 @@ struct Backward {
     check_storage(rank_sums, "rank_sums");
     check_storage(count, "count");
     const Tensor x = layout.arrange(input, "input");
-    const Tensor dy = layout.arrange(grad_output, "grad_output");
+    const Tensor dx = layout.stand_in(grad_input), dresidual = layout.stand_in(grad_residual);
+    // A gradient that must be copied anyway goes straight to where its result will be.
+    const Tensor dy = layout.arrange(grad_output, "grad_output", grad_input_is_new ? dx : Tensor());
     const Tensor addend =
         is_smooth(transform.activation) ? layout.arrange(transform.residual, "residual") : Tensor();
     const Tensor bits = gated ? workspace.contiguous() : Tensor();
@@ -120,12 +122,15 @@ struct Backward {
       check_disjoint(grad_input, "grad_input", x, "input");
       check_disjoint(grad_input, "grad_input", addend, "residual");
       check_disjoint(grad_input, "grad_input", bits, "workspace");
-      check_disjoint(grad_input, "grad_input", stats.select(0, 0), "stats");
-      check_disjoint(grad_input, "grad_input", stats.select(0, 1), "stats");
+      if (stats.is_non_overlapping_and_dense()) {
+        check_disjoint(grad_input, "grad_input", stats, "stats");
+      } else {
+        for (const Tensor& row : stats.unbind())
+          check_disjoint(grad_input, "grad_input", row, "stats");
+      }
       transform.check_apart_from(grad_input, "grad_input");
       begin_writing(grad_input);
     }
-    const Tensor dx = layout.stand_in(grad_input), dresidual = layout.stand_in(grad_residual);
     args.grad_input = mutable_data_or_null(dx);
     args.grad_residual = mutable_data_or_null(dresidual);
     args.grad_weight = channel_vector(grad_weight, "grad_weight");

@@ -16,11 +16,27 @@ Gradients run_kernel(const Saved& s, const Tensor& grad, bool frozen, Wanted wan
   return {std::move(dx), std::move(dweight), std::move(dbias), std::move(dresidual)};
 }
 
+// That saves fetching a new buffer's lines, and leaves the result in cache for the layer before.
+// The residual's gradient gets a new buffer, since it is not read until much later.
+Gradients run_kernel_in_place(const Saved& s, const Tensor& grad, Wanted wanted) {
+  auto [dweight, dbias, dresidual] = call_operator<batch_norm_backward_into>(
+      "dnnl_norm::_batch_norm_backward_into", grad, grad, or_none(s.input), s.stats,
+      or_none(s.workspace), or_none(s.weight), or_none(s.bias), or_none(s.residual), s.eps,
+      activation_name(s.activation), s.slope, s.frozen,
+      std::array{wanted[1], wanted[2], wanted[3]});
+  return {grad, std::move(dweight), std::move(dbias), std::move(dresidual)};
+}
+
 }  // namespace
 
-Gradients Saved::gradients(const Tensor& grad, Wanted wanted) const {
-  const bool passes_through = activation == kIdentity;
-  wanted[3] = wanted[3] && !passes_through;
+Gradients Saved::gradients(const Tensor& grad, Wanted wanted, bool disposable) const {
+  const bool passes_through = activation == kIdentity && std::exchange(wanted[3], false);
+  // Only in the layout that the kernels would choose anyway, which decides the order of the sums.
+  if (disposable && wanted[0] && !passes_through &&
+      (!input.defined() || input.sizes() == grad.sizes()) &&
+      Layout(input.defined() ? input : grad, strides).describes(grad)) {
+    return run_kernel_in_place(*this, grad, wanted);
+  }
   Gradients grads = run_kernel(*this, grad, frozen, wanted);
   if (passes_through) grads[3] = grad;
   return grads;

@@ -16,7 +16,8 @@ struct Saved {
   bool frozen;
   std::vector<int64_t> strides;  // Of forward's output, if they are known.
 
-  Gradients gradients(const Tensor& grad, Wanted wanted) const;
+  // If `disposable`, the input's gradient may take the place of `grad`.
+  Gradients gradients(const Tensor& grad, Wanted wanted, bool disposable) const;
   // The same from ATen operators, for create_graph=True.
   Gradients differentiable_gradients(const Tensor& grad) const;
 };
