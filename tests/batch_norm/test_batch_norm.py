@@ -51,6 +51,9 @@ def test_every_fusion(backend, activation, dtype, layout):
         (1, 2, 9001),
         (7, 16, 5, 7),
         (8, 2, 1031),
+        (2, 301, 15),
+        (5, 1111, 2),
+        pytest.param((3, 4099, 3, 3), marks=pytest.mark.large),
         pytest.param((70, 83, 27), marks=pytest.mark.large),
         pytest.param((38, 80, 5, 7), marks=pytest.mark.large),
         pytest.param((131072, 4), marks=pytest.mark.large),
@@ -289,7 +292,8 @@ def test_dense_strides_are_kept(backend, order):
 @pytest.mark.large
 @each_layout
 @pytest.mark.parametrize(
-    "shape", [(9, 70, 23, 23), (2, 3, 211, 199), (700, 333), (40, 300, 2, 3), (38, 80, 7, 7)]
+    "shape",
+    [(9, 70, 23, 23), (2, 3, 211, 199), (700, 333), (40, 300, 2, 3), (38, 80, 7, 7), (5, 3001, 7)],
 )
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 def test_same_bits_for_any_thread_count(backend, threads, dtype, shape, layout):

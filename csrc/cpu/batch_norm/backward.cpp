@@ -144,15 +144,16 @@ class Backward final : public Phases {
   int64_t element_bytes() const override { return sizeof(T); }
 
   void prepare(Range channels) const override {
+    const Table<A> table = table_.around(channels.begin);
     Block<double> mean, variance;
     load_channels(args_.mean, channels, mean);
     if (is_smooth(args_.activation)) {
       load_channels(args_.variance, channels, variance);
-      return set_affine(table_, args_, channels, mean, variance);
+      return set_affine(table, args_, channels, mean, variance);
     }
     Block<A> center;
     for (int64_t c = 0; c < channels.size(); ++c) center[c] = static_cast<A>(mean[c]);
-    table_.set(kCenter, channels, center);
+    table.set(kCenter, channels, center);
   }
 
   void sum(Range channels, int64_t chunk, bool split_prefetch) const override {
@@ -179,13 +180,14 @@ class Backward final : public Phases {
     }
     if (!args_.grad_input) return;
 
+    const Table<A> table = table_.around(channels.begin);
     Block<double> weight;
     Block<A> scale, centered_scale, offset;
     load_channels(args_.weight, channels, weight, 1);
     for (int64_t c = 0; c < count; ++c) {
       scale[c] = make_affine<A>(mean[c], invstd[c], weight[c], 0).scale;
     }
-    table_.set(kScale, channels, scale);
+    table.set(kScale, channels, scale);
     if (args_.frozen) return;
 
     double per_element = 1 / static_cast<double>(args_.shape.per_channel());
@@ -203,8 +205,8 @@ class Backward final : public Phases {
       centered_scale[c] = correction.centered_scale;
       offset[c] = correction.offset;
     }
-    table_.set(kCenteredScale, channels, centered_scale);
-    table_.set(kOffset, channels, offset);
+    table.set(kCenteredScale, channels, centered_scale);
+    table.set(kOffset, channels, offset);
     if (!args_.grad_means) std::copy_n(g_xhat, count, sums_.second(0) + channels.begin);
     if (deferred) any_deferred_.store(true, std::memory_order_relaxed);
   }
@@ -282,7 +284,7 @@ class Backward final : public Phases {
     visit_terms(args_.input, false, [&](const auto& terms, auto) {
       const Coefficients<Simd<A>, kShift + 1> k([&](int row) {
         const bool is_set = row == kCenter || is_smooth(args_.activation);
-        return Simd<A>::broadcast(is_set ? table_.get(row, channel) : 0);
+        return Simd<A>::broadcast(is_set ? table_.around(channel).get(row, channel) : 0);
       });
       for (int64_t n = 0; n < shape.per_channel(); ++n) {
         const int64_t i =

@@ -64,7 +64,7 @@ void Table<A>::set(int index, Range channels, const A* values) const {
     }
     for (; to < end; to += repeat_, ++values) std::fill_n(to, repeat_, *values);
   }
-  if (partition_->planar || channels.begin != 0) return;
+  if (partition_->planar || by_group() || channels.begin != 0) return;
   const int64_t width = partition_->shape.channels * repeat_;
   for (int64_t column = width; column < partition_->period + 2 * kMaxLanes; ++column) {
     start[column] = start[column - width];

@@ -24,7 +24,8 @@ void update_running(const ChannelVector& running, Range channels, const double* 
                     double factor, double momentum);
 
 // Rows of coefficients. A planar table has an entry per channel. Any other has one per column, and
-// wraps round by two vectors, so that a load may start at any column.
+// wraps round by two vectors, so that a load may start at any column. Where tasks take whole groups
+// of columns, each has room for just its current group, which it reaches through around().
 template <class A>
 class Table {
  public:
@@ -32,9 +33,26 @@ class Table {
   Table(Context& context, const Partition& partition, int rows)
       : partition_(&partition),
         repeat_(partition.planar ? 1 : partition.shape.inner),
-        pitch_(round_up(partition.shape.channels * repeat_ * partition.fold, kMaxLanes) +
+        pitch_(round_up((by_group() ? partition.group : partition.shape.channels) * repeat_ *
+                            partition.fold,
+                        kMaxLanes) +
                2 * kMaxLanes),
-        data_(context.allocate<A>(rows * pitch_)) {}
+        size_(rows * pitch_),
+        data_(context.allocate<A>(size_ * (by_group() ? partition.tasks : 1))) {}
+
+  // The table to use for `channel` and the rest of its group.
+  Table around(int64_t channel) const {
+    Table table = *this;
+    if (by_group()) {
+      const auto [task, first] = partition_->group_of(channel);
+      table.data_ += task * size_ - first * repeat_;
+    }
+    return table;
+  }
+
+  Table around_element(int64_t index) const {
+    return by_group() ? around(index % partition_->period / repeat_) : *this;
+  }
 
   const A* row(int index) const { return data_ + index * pitch_; }
   A get(int index, int64_t channel) const { return row(index)[channel * repeat_]; }
@@ -43,8 +61,10 @@ class Table {
   void set(int index, Range channels, const A* values) const;
 
  private:
+  bool by_group() const { return partition_->by_channel && !partition_->planar; }
+
   const Partition* partition_ = nullptr;
-  int64_t repeat_ = 0, pitch_ = 0;
+  int64_t repeat_ = 0, pitch_ = 0, size_ = 0;
   A* data_ = nullptr;
 };
 

@@ -154,7 +154,7 @@ class Forward final : public Phases {
       }
     };
     inner == 1 ? choose(1) : choose(inner);
-    table_.set(kCenter, channels, pivots);
+    table_.around(channels.begin).set(kCenter, channels, pivots);
   }
 
   void sum(Range channels, int64_t chunk, bool split_prefetch) const override {
@@ -180,7 +180,7 @@ class Forward final : public Phases {
       std::copy_n(mean, channels.size(), args_.stats + channels.begin);
       std::copy_n(variance, channels.size(), args_.stats + args_.shape.channels + channels.begin);
     }
-    if (args_.output) set_affine(table_, args_, channels, mean, variance);
+    if (args_.output) set_affine(table_.around(channels.begin), args_, channels, mean, variance);
   }
 
   void map(const Streams& elements, std::optional<Lookahead> ahead) const override {
@@ -210,7 +210,8 @@ class Forward final : public Phases {
   void find_moments(Range channels, double* mean, double* variance) const {
     Block<double> pivots, offsets;
     const int64_t count = channels.size();
-    for (int64_t c = 0; c < count; ++c) pivots[c] = table_.get(kCenter, channels.begin + c);
+    const Table<A> table = table_.around(channels.begin);
+    for (int64_t c = 0; c < count; ++c) pivots[c] = table.get(kCenter, channels.begin + c);
     moments_around(pivots, channels, offsets, mean, variance);
     const auto is_sound = [&](int64_t c) {
       return (offsets[c] * offsets[c] <= 12 * variance[c]) & (variance[c] < HUGE_VAL);
@@ -220,7 +221,7 @@ class Forward final : public Phases {
     if constexpr (sizeof(T) > 1) {
       if (sound == count) return;
       for (int64_t c = 0; c < count; ++c) pivots[c] = std::isfinite(mean[c]) ? mean[c] : pivots[c];
-      means_.set(0, channels, pivots);
+      means_.around(channels.begin).set(0, channels, pivots);
       for (int64_t chunk = 0; chunk < partition_.chunks; ++chunk) {
         sum_tile(Deviations<T, double>{x_}, partition_, means_, sums_, channels, chunk, false);
       }

@@ -196,9 +196,10 @@ DN_NOINLINE void map_columns(const Map map, int64_t period, const Table<A> table
 }
 
 template <class Map, class A>
-void map_streams(const Map& map, const Partition& partition, const Table<A>& table,
+void map_streams(const Map& map, const Partition& partition, const Table<A>& whole_table,
                  const Streams& streams, const Lookahead ahead) {
   const auto [run, count, gap] = streams;
+  const Table<A> table = whole_table.around_element(run.begin);
   const int64_t begin = std::min(run.end, round_up(run.begin, kMaxLanes));
   const Range body{begin, std::max(begin, run.end / kMaxLanes * kMaxLanes)};
   const int64_t together =

@@ -71,6 +71,11 @@ struct Partition {
 
   // A task's work if `by_channel`.
   Range task_channels(int task) const { return share(shape.channels, tasks, task, alignment); }
+  // The task that has `channel` then, and the first channel of its group.
+  std::pair<int, int64_t> group_of(int64_t channel) const {
+    const int task = ((channel / alignment + 1) * tasks - 1) / ceil_div(shape.channels, alignment);
+    return {task, channel - (channel - task_channels(task).begin) % group};
+  }
   // Otherwise its work in each pass. The two cover nearly the same memory.
   Range task_tiles(int task) const { return share(tiles(), tasks, task); }
   Range task_elements(int task) const { return share(shape.numel(), tasks, task, 512); }
@@ -126,6 +131,14 @@ struct Partition {
     const int64_t wanted = tasks == 1 ? 1 : ceil_div(4 * int64_t{tasks}, chunks);
     const int64_t count = std::max(wanted, ceil_div(shape.channels, widest));
     group = fold > 1 ? shape.channels : round_up(ceil_div(shape.channels, count), kMaxLanes);
+
+    // A table of all the columns would outgrow so few rows, and the cache.
+    constexpr int64_t kFewRows = 16, kGroupColumns = 1024;
+    if (rows <= kFewRows && period > kMaxTileColumns && divides_well(kMaxLanes)) {
+      by_channel = true;
+      alignment = kMaxLanes;
+      group = kGroupColumns / shape.inner / kChannelBlock * kChannelBlock;
+    }
   }
 };
 

@@ -4,19 +4,22 @@ namespace dnnl_norm::cpu {
 namespace {
 
 // Memory stays busy throughout: each pass over a group prefetches half of the next group.
-void run_channels(const Partition& p, const Phases& phases, Range own) {
+void run_channels(const Partition& p, const Phases& phases, Range own, bool sums, bool maps) {
   const int64_t inner = p.shape.inner;
   constexpr int64_t kLargestCachedGroup = 1 << 19;
-  const bool split_prefetch = p.group * p.shape.per_channel() <= kLargestCachedGroup;
+  const bool split_prefetch = p.planar && p.group * p.shape.per_channel() <= kLargestCachedGroup;
   // Rows this far apart start at the same lane, so they can be streams of one loop.
   const int64_t step = kMaxLanes / std::gcd(p.period, kMaxLanes), block_rows = kStreams * step;
   for (int64_t first = own.begin; first < own.end; first += p.group) {
     const Range channels{first, std::min(own.end, first + p.group)};
-    for_each_block(channels, [&](Range block) { phases.prepare(block); });
-    for (int64_t chunk = 0; chunk < p.chunks; ++chunk) phases.sum(channels, chunk, split_prefetch);
+    if (sums) {
+      for_each_block(channels, [&](Range block) { phases.prepare(block); });
+      for (int64_t chunk = 0; chunk < p.chunks; ++chunk)
+        phases.sum(channels, chunk, split_prefetch);
+    }
     for_each_block(channels, [&](Range block) { phases.finish(block); });
     // Backwards, to start on what the sums left in cache.
-    for (int64_t end = p.rows; end > 0; end -= block_rows) {
+    for (int64_t end = maps ? p.rows : 0; end > 0; end -= block_rows) {
       const int64_t begin = std::max<int64_t>(0, end - block_rows);
       for (int64_t row = std::min(end, begin + step); row-- > begin;) {
         const int64_t start = row * p.period;
@@ -91,7 +94,7 @@ void run_phases(Context& context, const Partition& partition, const Phases& phas
                 bool maps) {
   if (partition.by_channel) {
     return run_tasks(context, partition.tasks, [&](int task) {
-      run_channels(partition, phases, partition.task_channels(task));
+      run_channels(partition, phases, partition.task_channels(task), sums, maps);
     });
   }
   if (sums) sum_tiles(context, partition, phases);

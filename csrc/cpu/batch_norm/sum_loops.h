@@ -117,6 +117,34 @@ DN_NOINLINE void sum_planes(const Terms terms, const Partition& partition, const
   }
 }
 
+// Adds up the columns that belong to each channel.
+template <class A>
+void gather_columns(const A* __restrict columns, const Partition& partition, int64_t channels,
+                    double* __restrict to) {
+  const int64_t inner = partition.shape.inner;
+  std::fill_n(to, channels, 0.0);
+  for (int64_t copy = 0; copy < partition.fold; ++copy, columns += channels * inner) {
+    if (inner == 1) {
+      for (int64_t c = 0; c < channels; ++c) to[c] += columns[c];
+      continue;
+    }
+    int64_t c = 0;
+    for (; c + 4 <= channels; c += 4) {  // A lane for each of four channels.
+      Vector<double, 4> four;
+      memcpy(&four, to + c, sizeof(four));
+      for (const A *at = columns + c * inner, *end = at + inner; at < end; ++at) {
+        const Vector<A, 4> values{at[0], at[inner], at[2 * inner], at[3 * inner]};
+        four += __builtin_convertvector(values, Vector<double, 4>);
+      }
+      memcpy(to + c, &four, sizeof(four));
+    }
+    for (; c < channels; ++c) {
+      for (int64_t position = 0; position < inner; ++position)
+        to[c] += columns[c * inner + position];
+    }
+  }
+}
+
 // A tile's sums by column. A few dozen rows are added in precision A, and then those into doubles.
 template <class A>
 class ColumnSums {
@@ -125,10 +153,7 @@ class ColumnSums {
   alignas(64) double total[2][kMaxTileColumns];
 
   explicit ColumnSums(int64_t columns) : width_(round_up(columns, kMaxLanes)) {
-    for (int sum = 0; sum < 2; ++sum) {
-      std::fill_n(recent[sum], width_, A(0));
-      std::fill_n(total[sum], width_, 0.0);
-    }
+    for (int sum = 0; sum < 2; ++sum) std::fill_n(recent[sum], width_, A(0));
   }
 
   template <class Count>
@@ -142,7 +167,7 @@ class ColumnSums {
     for (int sum = 0; sum < 2; ++sum) {
       for (int64_t j = 0; j + kPairLanes <= columns; j += kPairLanes) {
         undo_unpack_order(recent[sum] + j);
-        undo_unpack_order(total[sum] + j);
+        if (flushed_) undo_unpack_order(total[sum] + j);
       }
     }
   }
@@ -151,6 +176,7 @@ class ColumnSums {
     using S = Simd<A>;
     using D = Simd<double>;
     for (int sum = 0; sum < 2; ++sum) {
+      if (!flushed_) std::fill_n(total[sum], width_, 0.0);
       for (int64_t j = 0; j < width_; j += S::kLanes) {
         double* const to = total[sum] + j;
         S::as_doubles(S::load(recent[sum] + j), [&](int lane, D::Value part) DN_LAMBDA {
@@ -159,10 +185,23 @@ class ColumnSums {
         S::store(recent[sum] + j, S::broadcast(0));
       }
     }
+    flushed_ = true;
+  }
+
+  // Writes each channel's two sums.
+  DN_NOINLINE void gather(const Partition& partition, int64_t channels, double* first,
+                          double* second) {
+    if (flushed_) flush();
+    for (int sum = 0; sum < 2; ++sum) {
+      double* const to = sum ? second : first;
+      flushed_ ? gather_columns(total[sum], partition, channels, to)
+               : gather_columns(recent[sum], partition, channels, to);
+    }
   }
 
  private:
   const int64_t width_;
+  bool flushed_ = false;  // Until then, `total` is not set.
 };
 
 // The rows that start at `starts`, `period` apart, in each of a few streams `gap` apart.
@@ -225,19 +264,6 @@ DN_NOINLINE void sum_rows(const Terms terms, const Table<A> table, ColumnSums<A>
   }
 }
 
-// Adds up the columns that belong to each channel.
-inline void gather_columns(const double* __restrict columns, const Partition& partition,
-                           int64_t channels, double* __restrict to) {
-  const int64_t inner = partition.shape.inner;
-  if (inner == 1 && partition.fold == 1) return void(std::copy_n(columns, channels, to));
-  std::fill_n(to, channels, 0.0);
-  for (int64_t copy = 0; copy < partition.fold; ++copy, columns += channels * inner) {
-    for (int64_t position = 0; position < inner; ++position) {
-      for (int64_t c = 0; c < channels; ++c) to[c] += columns[c * inner + position];
-    }
-  }
-}
-
 template <class Terms, class A>
 void sum_columns(const Terms& terms, const Partition& partition, const Table<A>& table,
                  const PartialSums& sums, Range channels, int64_t chunk) {
@@ -264,9 +290,8 @@ void sum_columns(const Terms& terms, const Partition& partition, const Table<A>&
   if (left_over && rows.end == partition.rows) {
     sum_rows<1>(terms, table, tile, {{odd_rows.end, odd_rows.end + 1}, period}, {0, left_over});
   }
-  tile.flush();
-  gather_columns(tile.total[0], partition, channels.size(), sums.first(chunk) + channels.begin);
-  gather_columns(tile.total[1], partition, channels.size(), sums.second(chunk) + channels.begin);
+  tile.gather(partition, channels.size(), sums.first(chunk) + channels.begin,
+              sums.second(chunk) + channels.begin);
 }
 
 template <class Terms, class A>
@@ -275,7 +300,7 @@ void sum_tile(const Terms& terms, const Partition& partition, const Table<A>& ta
   if (partition.planar) {
     sum_planes(terms, partition, table, sums, channels, chunk, split_prefetch);
   } else {
-    sum_columns(terms, partition, table, sums, channels, chunk);
+    sum_columns(terms, partition, table.around(channels.begin), sums, channels, chunk);
   }
 }
 
