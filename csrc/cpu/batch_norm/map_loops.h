@@ -13,18 +13,16 @@
 
 namespace dnnl_norm::cpu {
 
-// How much of one stream's plane is visited before the next stream's.
+// How much of one stream's plane or row is visited before the next stream's.
 inline constexpr int64_t kTurnBytes = 512;
 static_assert(2 * kStreams * kTurnBytes <= kQueueBytes, "a turn of half precision must fit");
 
-// Whether streams gain from taking turns. Where they lie whole pages apart, a load waits for the
-// other streams' stores, which only seem to be to the same place. With short turns, that can make a
-// pass five times as slow.
+// Whether streams can take turns as short as a vector. Where they lie whole pages apart, a load
+// waits for the other streams' stores, which only seem to be to the same place. With short turns,
+// that can make a pass five times as slow.
 template <class T>
-bool can_interleave(const Partition& partition, const Streams& streams, bool streaming) {
+bool can_interleave(const Streams& streams) {
   constexpr int64_t kNear = 256, kBytes = sizeof(T);
-  if (streaming && Isa::prefers_one_store_stream()) return false;
-  if (partition.planar && partition.shape.inner * kBytes >= 2 * kTurnBytes) return true;
   for (int64_t n = 1; n < streams.count; ++n) {
     if ((n * streams.gap * kBytes + kNear) % kPageBytes < 2 * kNear) return false;
   }
@@ -195,6 +193,28 @@ DN_NOINLINE void map_columns(const Map map, int64_t period, const Table<A> table
   });
 }
 
+// The same in long turns along each row, for whole pairs. The streams cannot share coefficients
+// then.
+template <class Map, class A>
+DN_NOINLINE void map_long_rows(const Map map, int64_t period, const Table<A> table,
+                               const Streams streams, const int64_t ahead) {
+  constexpr int64_t kTurn = kTurnBytes / sizeof(typename Map::Element), kPair = 2 * Map::S::kLanes;
+  const Range run = streams.first;
+  const int64_t gap = streams.gap, span = streams.count * gap;
+  for (int64_t i = run.begin, column = i % period, length; i < run.end; i += length) {
+    length = std::min({run.end - i, round_up(period - column, kPair), kTurn});
+    in_stages(map, [&](const auto& stage) DN_LAMBDA {
+      for (int64_t start = i; start < i + span; start += gap) {
+        for (int64_t j = 0; j < length; j += kPair) {
+          map_pair(stage, start + j, start + j + ahead, /*split_prefetch=*/false,
+                   of_pair<Map, 0>(table, column + j), of_pair<Map, 1>(table, column + j));
+        }
+      }
+    });
+    if ((column += length) >= period) column -= period;
+  }
+}
+
 template <class Map, class A>
 void map_streams(const Map& map, const Partition& partition, const Table<A>& whole_table,
                  const Streams& streams, const Lookahead ahead) {
@@ -202,15 +222,25 @@ void map_streams(const Map& map, const Partition& partition, const Table<A>& who
   const Table<A> table = whole_table.around_element(run.begin);
   const int64_t begin = std::min(run.end, round_up(run.begin, kMaxLanes));
   const Range body{begin, std::max(begin, run.end / kMaxLanes * kMaxLanes)};
-  const int64_t together =
-      can_interleave<typename Map::Element>(partition, streams, map.streaming) ? count : 1;
+  using T = typename Map::Element;
+  const int64_t row = partition.planar ? partition.shape.inner : partition.period;
+  const bool long_turns = row * int64_t{sizeof(T)} >= 2 * kTurnBytes;
+  const bool short_turns = can_interleave<T>(streams);
+  const bool alone =
+      (map.streaming && Isa::prefers_one_store_stream()) || !(long_turns || short_turns);
+  const int64_t together = alone ? 1 : count;
   for (int64_t shift = 0; shift < count * gap; shift += together * gap) {
-    const Streams some{{body.begin + shift, body.end + shift}, together, gap};
+    Streams some{{body.begin + shift, body.end + shift}, together, gap};
     if (partition.planar) {
       map_planes(map, partition, table, some, ahead.moved(shift));
-    } else {
-      map_columns(map, partition.period, table, some, ahead.offset);
+      continue;
     }
+    if (long_turns && (together == 1 || !short_turns)) {
+      const int64_t pairs_end = some.first.begin + (body.size() & -2 * Map::S::kLanes);
+      map_long_rows(map, row, table, {{some.first.begin, pairs_end}, together, gap}, ahead.offset);
+      some.first.begin = pairs_end;
+    }
+    if (some.first.size()) map_columns(map, row, table, some, ahead.offset);
   }
   for (const Range edge : {Range{run.begin, body.begin}, Range{body.end, run.end}}) {
     for (int64_t n = 0; edge.size() && n < count; ++n) {
