@@ -118,7 +118,7 @@ class Doubling(torch.autograd.Function):
 def among_ordinary_python(m, x):
     y, parts, options = m.bn(x), [], {"dim": 1}
     batch, channels, *_ = y.shape
-    if channels != 4:
+    if channels != 4 or torch.backends.cudnn.benchmark:
         raise ValueError(f"got {channels}")
     parts.append(Doubling.apply(y.view(batch, -1).cumsum(**options).view_as(x)))
     parts.extend(part.sin() for part in x.chunk(2, options.get("dim")))
@@ -154,6 +154,11 @@ class Inheriting(Start):
         return super().forward(x).relu() + super(Inheriting, self).forward(x)  # noqa: UP008
 
 
+class NamingItsBase(Start):
+    def forward(self, x):
+        return Start.forward(self, x).relu()
+
+
 class Nested(nn.Module):
     def __init__(self):
         super().__init__()
@@ -183,6 +188,7 @@ BLOCKS = {
     decorated: [RELU],
     WithHelpers: [ADD_RELU],
     Inheriting: [RELU, ADD],
+    NamingItsBase: [RELU],
     Nested: [RELU],
 }
 each_block = pytest.mark.parametrize("block", BLOCKS, ids=lambda block: block.__name__)

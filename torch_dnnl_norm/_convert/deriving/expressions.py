@@ -142,12 +142,17 @@ class Expressions:
                 implied = (ast.Name(n, ast.Load()) for n in ("__class__", self.first_parameter))
                 place = map(self.real, given) if given else implied
                 callee = helper("inherited", *place, self._mangled(attribute))
+            case ast.Attribute(_, "forward") if self._passes_self(node):  # Base.forward(self, x)
+                callee = self.real(node.func)
             case ast.Attribute() as method:
                 callee = helper("method", *self._owner_and_name(method))
             case other:
                 callee = self.real(other)
         args, keywords = self.arguments(node)
         return helper(name, callee, *args, keywords=keywords)
+
+    def _passes_self(self, node: ast.Call) -> bool:
+        return any(getattr(first, "id", None) == self.first_parameter for first in node.args[:1])
 
     def arguments(self, node: ast.Call) -> tuple[list[ast.expr], list[ast.keyword]]:
         args = [self._starred(a) if isinstance(a, ast.Starred) else self.lazy(a) for a in node.args]

@@ -43,11 +43,6 @@ def is_plain_container(cls: type) -> bool:
 
 
 @constant_when_traced
-def holds_model_code(cls: type) -> bool:
-    return issubclass(cls, nn.Module | ModuleType)
-
-
-@constant_when_traced
 def place_of_inherited(cls: type, after: type, name: str) -> int | None:
     """The index in `cls.__mro__` at which super() finds `name`, if that is a plain function."""
     bases = cls.__mro__

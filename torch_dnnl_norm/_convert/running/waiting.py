@@ -1,8 +1,8 @@
 """Keeps the one norm that may wait, and runs it before any code could tell that it had not."""
 
 import operator
-from abc import ABCMeta
 from collections.abc import Callable, Iterable, Iterator
+from types import ModuleType
 from typing import Any, ClassVar
 
 from torch import Tensor, nn
@@ -13,7 +13,6 @@ from .callees import TENSOR_METHODS
 from .purity import (
     SCALARS,
     TENSORS,
-    holds_model_code,
     is_plain_attribute,
     is_plain_container,
     place_of_inherited,
@@ -34,10 +33,6 @@ IS_READ_AGAIN, UNFIT_RESIDUAL, OTHER_CODE = "is read again", "unfit residual", "
 
 # Is told of each norm: its layer, its activation, whether it has a residual, and the cause above.
 Listener = Callable[[nn.Module | None, Activation | None, bool, object], None]
-
-
-def _is_module_class(x: Any) -> bool:
-    return type(x) in (type, ABCMeta) and issubclass(x, nn.Module)
 
 
 class Waiting:
@@ -133,6 +128,8 @@ class Waiting:
 
     def owner(self, x: Any, name: str) -> Any:
         """The object from which to read the attribute `name`."""
+        if isinstance(x, ModuleType):  # First: Dynamo gets the exact type of some of torch's wrong.
+            return x
         if type(x) is Value:
             if name not in METADATA:
                 return self.real(x)
@@ -142,13 +139,13 @@ class Waiting:
         return x
 
     def method(self, x: Any, name: str) -> Any:
+        if isinstance(x, ModuleType):
+            return getattr(x, name)
         if name in TENSOR_METHODS and (type(x) is Value or type(x) in TENSORS):
             return TensorMethod(x, name)
         x = self.owner(x, name)
         bound = getattr(x, name)
-        return (
-            bound if holds_model_code(type(x)) or _is_module_class(x) else OtherMethod(bound, name)
-        )
+        return bound if isinstance(x, nn.Module) else OtherMethod(bound, name)
 
     def inherited(self, after: type, x: Any, name: str) -> Any:
         """``super(after, x).name``, for a call."""
