@@ -37,6 +37,17 @@ def _has_call(node: ast.AST) -> bool:
     return any(isinstance(each, ast.Call) for each in ast.walk(node))
 
 
+def _waiting() -> ast.expr:
+    return ast.Attribute(ast.Name(RUN, ast.Load()), "waiting", ast.Load())
+
+
+def _gives_bool(node: ast.expr) -> bool:
+    match node:
+        case ast.Compare(_, [ast.Is() | ast.IsNot()]) | ast.UnaryOp(ast.Not()):
+            return True
+    return False
+
+
 def _is_super(node: ast.expr) -> bool:
     return isinstance(node, ast.Call) and getattr(node.func, "id", None) == "super"
 
@@ -101,7 +112,7 @@ class Expressions:
         """For an expression whose truth is asked."""
         if isinstance(node, ast.BoolOp):
             return changed(node, values=list(map(self.test, node.values)))
-        return self._checked("container", node)
+        return self.lazy(node) if _gives_bool(node) else self._checked("container", node)
 
     def iterable(self, node: ast.expr) -> ast.expr:
         if isinstance(node, ast.Call):
@@ -167,7 +178,8 @@ class Expressions:
             case ast.Constant() | ast.Name():
                 return node
             case ast.Attribute():
-                return changed(node, value=helper("owner", *self._owner_and_name(node)))
+                checked = helper("owner", *self._owner_and_name(node))
+                return changed(node, value=self._only_while_waiting(checked, node.value))
             case ast.Compare(ast.Name(), [ast.Is() | ast.IsNot()], [ast.Constant()]):
                 return node
             case ast.Compare(left, [ast.Is() | ast.IsNot()], [right]):
@@ -197,8 +209,16 @@ class Expressions:
     def _checked(self, check: str, node: ast.expr) -> ast.expr:
         if isinstance(node, ast.Constant):
             return node
+        if check != "iterable" and isinstance(node, ast.Name):
+            return ast.copy_location(self._only_while_waiting(helper(check, node), node), node)
         argument = node if isinstance(node, ast.Name) else self.lazy(node)
         return ast.copy_location(helper(check, argument), node)
+
+    def _only_while_waiting(self, check: ast.expr, node: ast.expr) -> ast.expr:
+        """Saves a call for a name that never holds a Value, such as `self`."""
+        if not isinstance(node, ast.Name) or self.is_holder(node):
+            return check
+        return ast.IfExp(ast.Compare(_waiting(), [ast.Is()], [ast.Constant(None)]), node, check)
 
     def _later(self, node: ast.expr) -> ast.expr:
         """An operand after the first, which was checked only against the norm that waited then."""
@@ -212,8 +232,7 @@ class Expressions:
                 return changed(node, value=self.final(value))
         if not _has_call(node):
             return self.operand(node)
-        waited = ast.Attribute(ast.Name(RUN, ast.Load()), "waiting", ast.Load())
-        return ast.copy_location(helper("later_operand", waited, self.lazy(node)), node)
+        return ast.copy_location(helper("later_operand", _waiting(), self.lazy(node)), node)
 
     def _item(self, node: ast.expr) -> ast.expr:
         return self._starred(node) if isinstance(node, ast.Starred) else self.real(node)

@@ -64,7 +64,7 @@ class _Statements:
         scopes = [n for n in nodes if isinstance(n, Definition | ast.GeneratorExp)]
         # Code that runs at some later time must not find a Value in a variable.
         captured = names_in(*scopes).intersection(code.co_cellvars)
-        holders = {*code.co_varnames, *code.co_cellvars} - captured
+        holders = {*code.co_varnames, *code.co_cellvars} - captured - {"self"}
         positional = [*definition.args.posonlyargs, *definition.args.args]
         first = positional[0].arg if positional else "self"
         self.local_functions = self._derive_local_functions(body, [*nodes, *positional])

@@ -71,7 +71,12 @@ class QuickRun(Run):
         return self._new(layer.forward(x), x)
 
     def _normalize(self, layer: nn.Module, x: Any, function: Any) -> Value | None:
-        return self._start(norms.of_stock_layer, layer, x)
+        if self.waiting is not None or type(x) is not Value:
+            return self._start(norms.of_stock_layer, layer, x)
+        owns, x.exposed = not (x.shared or x.exposed), True
+        if (norm := norms.of_stock_layer(layer, x.tensor, owns)) is not None:
+            self.waiting, self.norm = Value(), norm
+        return self.waiting
 
     def _pass_through(self, layer: nn.Module, x: Any, function: Any) -> Value | None:
         return x if type(x) is Value else None
