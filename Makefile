@@ -47,7 +47,7 @@ demo:
 	$(RUN) PYTHONPATH=. python examples/train_digits.py
 
 demo-kernels:
-	$(PYTHON) $(BUILD) cpu_native
+	nice $(PYTHON) $(BUILD) cpu_native
 
 test: build
 	$(PARALLEL_PYTEST) $(ARGS)

@@ -65,6 +65,7 @@ def sdist(work):
 
 
 def new_environment(folder, borrow=True):
+    """What it borrows is linked, so install into it only with --no-deps."""
     venv.create(folder, symlinks=True)
     [packages] = folder.glob("lib/*/site-packages")
     for path in Path(sysconfig.get_path("platlib")).iterdir() if borrow else ():
@@ -92,7 +93,7 @@ def train(work, python, package, **settings):
 def test_install(installer, source, work, tmp_path, request):
     what = f"git+file://{work}/checkout" if source == "git" else request.getfixturevalue(source)
     python, package = new_environment(tmp_path)
-    install(work, installer, python, what)
+    install(work, installer, python, "--no-deps", what)
     if installer == "uv" and source != "wheel":  # uv hides torch from the build.
         assert not list(package.glob("_lib/ops.*"))
         run(work, python, "-m", "torch_dnnl_norm")
@@ -106,7 +107,7 @@ def test_auditwheel_accepts_the_wheel(work, wheel, tmp_path):
     run(work, *shlex.split(command))
     [repaired] = work.glob("repaired/*manylinux*.whl")
     python, package = new_environment(tmp_path)
-    install(work, "pip", python, repaired)
+    install(work, "pip", python, "--no-deps", repaired)
     train(work, python, package, CXX="no-compiler")
     assert not list(package.parent.glob("torch_dnnl_norm.libs/*"))  # Nothing had to be bundled.
 
