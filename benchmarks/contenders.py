@@ -121,7 +121,10 @@ def _stock_activation(activation: str | None, training: bool) -> Callable[[Tenso
     return partial(ROWS[activation].stock_form, slope=DEFAULT_SLOPE)
 
 
-def batch_norm(layer: Layer, names: Collection[str], activation: str | None) -> dict[str, Call]:
+def batch_norm(
+    layer: Layer, names: Collection[str], activation: str | None, in_place: bool = False
+) -> dict[str, Call]:
+    """With `in_place`, our backward and oneDNN's write over the incoming gradient."""
     training, vector = layer.training, {"size": layer.x.shape[1:2], "device": layer.x.device}
     weight, bias = (torch.rand(**vector).add(0.5).requires_grad_(training) for _ in range(2))
     mean, var = torch.zeros(**vector), torch.ones(**vector)
@@ -147,10 +150,25 @@ def batch_norm(layer: Layer, names: Collection[str], activation: str | None) -> 
         if training:
             backward = onednn.batch_norm_backward(PropKind.BACKWARD, x, 1e-5, flags, forward)
             sums = {"diff_scale": mean.clone(), "diff_shift": mean.clone()}
+            dx = dy if in_place else dx
             calls.append(backward.bind(**shared, **sums, diff_dst=dy, diff_src=dx))
         return calls
 
-    return layer.contenders(names, ours, stock, bind_onednn, weight, bias)
+    found = layer.contenders(names, ours, stock, bind_onednn, weight, bias)
+    return found | {"ours": _over_the_gradient(layer, weight, bias)} if in_place else found
+
+
+def _over_the_gradient(layer: Layer, weight: Tensor, bias: Tensor) -> Call:
+    """By the primitives. Autograd overwrites only a gradient that a real layer has just made."""
+    x, grad, flags = layer.x, layer.grad.clone(), Flags.USE_SCALESHIFT | Flags.FUSE_NORM_RELU
+    forward = dn.primitives.BatchNormForward(PropKind.FORWARD_TRAINING, x, flags=flags)
+    backward = dn.primitives.BatchNormBackward(PropKind.BACKWARD, x, flags=flags, hint=forward)
+
+    def run() -> None:
+        _, mean, variance, bits = forward.execute(x, scale=weight, shift=bias)
+        backward.execute(x, mean, variance, grad, scale=weight, workspace=bits, diff_src=grad)
+
+    return run
 
 
 def lrn(layer: Layer, names: Collection[str], algorithm: Algorithm) -> dict[str, Call]:

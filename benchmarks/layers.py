@@ -55,7 +55,13 @@ def run(args: Namespace) -> dict:
         "BatchNorm + ReLU, bfloat16 training": (make, torch.bfloat16, True),
         "BatchNorm + ReLU, float32 inference": (make, torch.float32, False),
     }
-    if args.device != "cpu":
+    if args.device == "cpu":
+        modes["BatchNorm + ReLU, float32, over the gradient"] = (
+            partial(make, in_place=True),
+            torch.float32,
+            True,
+        )
+    else:
         modes["BatchNorm + ReLU, float16 training"] = (make, torch.float16, True)
     return _run_modes(args, RESNET50, modes)
 
