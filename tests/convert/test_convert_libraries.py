@@ -10,6 +10,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import torch_dnnl_norm as dn
+from benchmarks import reach, zoo
 
 from support.model_checks import assert_same_step, compiled_calls, fused_calls, pair, randomize
 
@@ -268,3 +269,10 @@ def test_pretrained_resnet_sees_the_same_classes():
     expected = model(x).topk(5).indices
     assert torch.equal(dn.convert(model)(x).topk(5).indices, expected)
     assert reported(model) == Counter(fused_calls(model, x)) == {RELU: 9, ADD_RELU: 8, PLAIN: 3}
+
+
+@pytest.mark.parametrize(("fuse", "left"), [(False, 19), (True, 0)])
+def test_sites_as_the_reach_benchmark_counts_them(fuse, left):
+    model = zoo.ResNet20().double()
+    assert reach.count_sites([model(images(size=8))]) == 19
+    assert reach.count_sites([dn.convert(model, fuse=fuse)(images(size=8))]) == left
