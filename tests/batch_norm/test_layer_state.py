@@ -95,7 +95,7 @@ def test_a_copy_of_a_layer_whose_parameter_a_tool_has_moved(tool, cls):
 
 
 def test_fx_casts_the_residual_before_it_adds():
-    layer = dn.BatchNorm1d(1, eps=0.0, affine=False).eval()
+    layer = dn.BatchNorm1d(1, eps=1e-30, affine=False).eval()
     x, residual = torch.full((2, 1), -1.0).bfloat16(), torch.full((2, 1), 1.001)
     assert not fx.symbolic_trace(layer)(x, residual).any() and not layer(x, residual).any()
 

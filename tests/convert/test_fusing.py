@@ -115,6 +115,9 @@ class Doubling(torch.autograd.Function):
         return 2 * grad
 
 
+double = Doubling.apply
+
+
 def among_ordinary_python(m, x):
     y, parts, options = m.bn(x), [], {"dim": 1}
     batch, channels, *_ = y.shape
@@ -208,6 +211,14 @@ def test_dynamo_sees_the_same_fusions_in_one_graph(block):
     assert_close(output, stock(x))
     assert_close(ours.state_dict(), stock.state_dict())
     assert calls == BLOCKS[block]
+
+
+@pytest.mark.skipif(torch.__version__ < (2, 12), reason="its Dynamo cannot tell that alias's type")
+def test_dynamo_traces_an_alias_of_an_autograd_function():
+    stock, ours = twins(lambda m, x: double(m.bn(x).relu()))
+    output, calls = compiled_calls(ours, x := images())
+    assert_close(output, stock(x))
+    assert calls == [RELU]
 
 
 def test_a_graph_break_while_a_norm_waits():

@@ -155,6 +155,8 @@ class Expressions:
                 callee = helper("inherited", *place, self._mangled(attribute))
             case ast.Attribute(_, "forward") if self._passes_self(node):  # Base.forward(self, x)
                 callee = self.real(node.func)
+            case ast.Attribute(_, "apply"):  # Dynamo may not know an autograd.Function's type.
+                callee = helper("other_method", self.as_written(node.func), ast.Constant("apply"))
             case ast.Attribute() as method:
                 callee = helper("method", *self._owner_and_name(method))
             case other:

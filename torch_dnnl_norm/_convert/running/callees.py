@@ -79,6 +79,7 @@ for _name, _spelling in SPELLINGS:
     if _is_stock(_spelling.callee):
         _others = KNOWN.get(_spelling.callee, UNKNOWN_CALLEE).spellings
         KNOWN[_spelling.callee] = Callee("activation", (*_others, (_name, _spelling)))
+_BUILTINS = tuple(each for each in KNOWN if type(each) is BuiltinFunctionType)
 TENSOR_METHODS = tuple(name for name in KNOWN if isinstance(name, str))
 
 # Other Python functions, by the id of their code. Holding the code keeps its id unique.
@@ -124,7 +125,12 @@ def _is_model_code(function: FunctionType) -> bool:
 def describe(function: Any) -> Callee:
     if type(function) not in (FunctionType, BuiltinFunctionType, str, type):
         return UNKNOWN_CALLEE
-    return constant(_look_up, function) if is_dynamo_compiling() else _look_up(function)
+    if not is_dynamo_compiling():
+        return _look_up(function)
+    # A bound one, such as an autograd.Function's apply, is no constant to Dynamo.
+    if type(function) is BuiltinFunctionType and not any(function is each for each in _BUILTINS):
+        return UNKNOWN_CALLEE
+    return constant(_look_up, function)
 
 
 _constants = SimpleNamespace()

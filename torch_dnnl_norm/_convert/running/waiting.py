@@ -147,6 +147,9 @@ class Waiting:
         bound = getattr(x, name)
         return bound if isinstance(x, nn.Module) else OtherMethod(bound, name)
 
+    def other_method(self, bound: Any, name: str) -> OtherMethod:
+        return OtherMethod(bound, name)
+
     def inherited(self, after: type, x: Any, name: str) -> Any:
         """``super(after, x).name``, for a call."""
         x = self.real(x)
