@@ -21,6 +21,7 @@ SUITES = {
     "inside": "inside.run",
     "reach": "reach.run",
     "overhead": "reach.run_overhead",
+    "masks": "masks.run",
     "memory": "memory.run",
     "sync": "sync.run",
     "gpu": "gpu.run",

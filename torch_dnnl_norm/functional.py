@@ -5,6 +5,7 @@ from torch.compiler import is_dynamo_compiling as _is_dynamo_compiling
 
 from ._batch_norm import arguments as _arguments
 from ._batch_norm import function as _batch_norm
+from ._batch_norm import masked as _masked
 from ._batch_norm.ops import try_ordinary_call as _try_ordinary_call
 from ._core.activations import Activation
 from ._core.enums import Algorithm
@@ -28,6 +29,7 @@ def batch_norm(
     negative_slope: float = 0.01,
     residual: Tensor | None = None,
     inplace: bool = False,
+    mask: Tensor | None = None,
 ) -> Tensor:
     """Returns ``activation(normalize(input) * weight + bias + residual)``.
 
@@ -39,8 +41,11 @@ def batch_norm(
         residual: A tensor of the input's shape, in any layout, added before the activation.
         inplace: Permits overwriting a dense input that backward will not need. Use the return
             value either way.
+        mask: A bool tensor with the input's shape less the channel axis. Only the positions where
+            it is True count. Elsewhere the output and the input's gradient are 0.
     """
-    if not _is_dynamo_compiling():  # First, since packing the arguments would slow a small call.
+    # First, since packing the arguments would slow a small call.
+    if mask is None and not _is_dynamo_compiling():
         output = _try_ordinary_call(
             input, running_mean, running_var, weight, bias, training, momentum, eps, activation,
             negative_slope, residual, inplace, None,
@@ -49,6 +54,8 @@ def batch_norm(
             return output
     state = _arguments.State(running_mean, running_var, weight, bias, training, momentum, eps)
     epilogue = _arguments.Epilogue(residual, activation, negative_slope)
+    if mask is not None:
+        return _masked.normalize(input, mask, state, epilogue)
     return _batch_norm.normalize(input, state, epilogue, inplace)
 
 

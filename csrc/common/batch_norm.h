@@ -51,6 +51,10 @@ struct BatchNormProblem {
   const void* residual;          // May be null.
   ChannelVector weight, bias;    // If absent: 1 and 0.
   ChannelVector mean, variance;  // The variance is biased.
+  // May be null. A byte for each of `outer` by `inner` positions: those with 0 do not count, and
+  // their results are 0. It comes with no int8, running statistics, counter or workspace. Backward
+  // then rebuilds the argument of any activation, as it does of a smooth one.
+  const uint8_t* mask;
 };
 
 // Runs the stats phase if `mean` and `variance` are absent, then the apply phase if there is an

@@ -5,6 +5,7 @@ namespace dnnl_norm::cpu {
 namespace {
 
 void count_and_forward(Context& context, const BatchNormForward& call) {
+  if (call.mask) return masked::forward(context, call);
   BatchNormForward args = call;
   args.momentum = args.counter.momentum(args.momentum);
   batch_norm_forward(context, args);
@@ -13,6 +14,7 @@ void count_and_forward(Context& context, const BatchNormForward& call) {
 }
 
 void add_ranks_and_backward(Context& context, const BatchNormBackward& call) {
+  if (call.mask) return masked::backward(context, call);
   if (!call.count) return batch_norm_backward(context, call);
   double* const means = context.allocate<double>(2 * call.shape.channels);
   for (int64_t at = 0; at < 2 * call.shape.channels; ++at) means[at] = call.grad_mean(at);

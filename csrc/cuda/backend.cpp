@@ -10,13 +10,13 @@ void batch_norm_forward(Context& context, const BatchNormForward& call) {
   if (!args.mean.data) {
     const int64_t channels = args.shape.channels;
     if (!args.stats) args.stats = device.allocate<double>(2 * channels);
-    compute_stats(device, args);
+    (args.mask ? masked::compute_stats : compute_stats)(device, args);
     // Apply sees only the saved values, so it gives the same bits when later handed them.
     args.mean = {args.stats, 1, DType::kFloat64};
     args.variance = {args.stats + channels, 1, DType::kFloat64};
     args.stats = nullptr;
   }
-  apply(device, args);
+  (args.mask ? masked::apply : apply)(device, args);
 }
 
 void batch_norm_backward(Context& context, const BatchNormBackward& call) {
@@ -27,9 +27,10 @@ void batch_norm_backward(Context& context, const BatchNormBackward& call) {
     if (args.grad_input && !args.frozen && !args.grad_means) {
       args.grad_means = means = device.allocate<double>(2 * args.shape.channels);
     }
-    gradient_sums(device, args, means);
+    (args.mask ? masked::gradient_sums : gradient_sums)(device, args, means);
   }
-  if (args.grad_input || args.grad_residual) gradient_input(device, args);
+  if (!args.grad_input && !args.grad_residual) return;
+  (args.mask ? masked::gradient_input : gradient_input)(device, args);
 }
 
 void lrn(Context& context, const Lrn& call) {

@@ -18,6 +18,14 @@ void gradient_sums(const Device& device, const BatchNormBackward& args, double* 
 // Takes `args.grad_means` unless frozen.
 void gradient_input(const Device& device, const BatchNormBackward& args);
 
+// The same four phases, with a mask.
+namespace masked {
+void compute_stats(const Device& device, const BatchNormForward& args);
+void apply(const Device& device, const BatchNormForward& args);
+void gradient_sums(const Device& device, const BatchNormBackward& args, double* grad_means);
+void gradient_input(const Device& device, const BatchNormBackward& args);
+}  // namespace masked
+
 void merge(Context& context, const Merge& args);
 
 // LRN, from the fastest to the most general. None works in place. The first two return false,

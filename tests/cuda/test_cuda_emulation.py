@@ -12,6 +12,7 @@ from support import ROOT, emulation
 from support.emulation import Mutation, emulate
 from support.kernel_calls import EDGE_SHAPES, backward_into, forward_into
 from support.layer_checks import batch_variance, check_batch_norm, check_lrn
+from support.masking import check_masked
 from support.oracle import LAYOUTS, assert_near, exact
 
 KERNELS = ROOT / "csrc/cuda"
@@ -67,6 +68,7 @@ def test_catches_a_wrong_bound(mutation, test, report):
 def check_kernels_that_share_memory():
     for name in ("three channels", "long odd planes"):
         check_batch_norm("cpu", EDGE_SHAPES[name], activation="relu")
+    check_masked("cpu", (3, 2, 500))
     check_lrn("cpu", (1, 2, 40, 41), torch.float32, LAYOUTS["planar"], 3, 0.7, 0.75, 2.0, True)
     for _ in range(4):  # In some orders of the warps, the counter is written last in any case.
         rows, running = torch.full((1, 601), 2.0, dtype=torch.float64), torch.zeros(2, 300)

@@ -52,6 +52,7 @@ def test_opcheck_private_operators(device):
         (ops._batch_norm_update, (x, mean, var, 0.1, *layer, True)),
         (ops._batch_norm_forward_into, (out, x, mean, var, 0.1, *layer, False)),
         (ops._batch_norm_stats, (x,)),
+        (ops._batch_norm_masked, (x, x[:, 0] > 0, *layer)),
         (ops._batch_norm_apply, (x, stats, *layer)),
         (ops._batch_norm_backward, (*saved, False, None, [True, True, False, True], [])),
         (ops._batch_norm_backward_into, (out, *saved, False, [True, True, False])),

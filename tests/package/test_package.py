@@ -91,6 +91,7 @@ def test_nothing_else_is_public():
     "script,options,expected",
     [
         ("primitives_step", [], "shift: relative error"),
+        ("padding", [], r"(?s)stock (\S+), masked (\S+)\n.*400: stock (?!\1)\S+, masked \2"),
         ("alexnet", ["--batch", 1], r"stock LRN: loss (\d+\.\d\d).*\nour LRN: loss \1"),
         (
             "train_digits",
@@ -98,7 +99,7 @@ def test_nothing_else_is_public():
             r"(?s)6 fused with an activation, 2 with.*\nrecompute .*fused: test accuracy (9|100)",
         ),
     ],
-    ids=["primitives_step", "alexnet", "train_digits"],
+    ids=["primitives_step", "padding", "alexnet", "train_digits"],
 )
 def test_examples(script, options, expected, tmp_path):
     for module in ("sklearn", "matplotlib") if script == "train_digits" else ():

@@ -113,6 +113,8 @@ def test_exporters_and_tracers_take_it(name):
     twin, exported = copy.deepcopy(stock), program.module()
     check_overflow(twin, exported)
     assert_same_step(twin, exported, x)
+    if name == "stock":
+        check_overflow(copy.deepcopy(stock), torch.fx.symbolic_trace(copy.deepcopy(model)))
     expected = stock.eval()(x)
     assert_close(torch.fx.symbolic_trace(model).eval()(x), expected)
     assert_close(torch.jit.script(model.eval())(x), expected)

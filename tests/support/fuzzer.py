@@ -19,7 +19,7 @@ OPERATORS = sorted(
     name.split("::")[1] for name in torch._C._dispatch_get_all_op_names() if "dnnl_norm::" in name
 )
 FULL_SIZE = {"input", "residual", "output", "grad_output", "grad_input", "result"}
-SLOT, SLOTS = 1024, 10
+SLOT, SLOTS = 1024, 11
 NONSENSE = {
     "eps": [-1.0, math.nan],
     "momentum": [math.nan, None],
@@ -46,6 +46,7 @@ class Arguments:
         self.clean = {dtype: values.to(dtype) for dtype in oracle.DTYPES}
         for dtype in (torch.uint8, torch.int8, torch.int64):
             self.clean[dtype] = ((values - 0.5) * 255).long().to(dtype)
+        self.clean[torch.bool] = values < 1.2
         self.arenas = {dtype: values.clone() for dtype, values in self.clean.items()}
 
     def view(self, shape, dtype, offset, gap=1):
@@ -64,6 +65,7 @@ class Arguments:
         kinds["stats"] = [2, shape[1]], torch.float64
         kinds["rank_sums"] = [rng.randint(1, 3), 2, shape[1]], torch.float64
         kinds["count"], kinds["counter"] = ([], torch.float64), ([], torch.int64)
+        kinds["mask"] = [shape[0], *spatial], torch.bool
         kinds["rows"] = [rng.randint(1, 3), 1 + 2 * shape[1]], torch.float64
         kinds["workspace"] = [(math.prod(shape) + 7) // 8 + 8], torch.uint8
         choices = {
@@ -83,6 +85,7 @@ class Arguments:
                     with_stats if key.endswith(("mean", "var", "variance")) else rng.random() < 0.7
                 )
                 keep = call["rank_sums"] is not None if key == "count" else keep
+                keep = rng.random() < 0.4 if key == "mask" else keep
                 keep = keep or kind == "Tensor" or key in ("input", "workspace")
                 size, element = kinds.get(key, ([shape[1]], wide))
                 call[key] = self.view(size, element, next(offsets)) if keep else None
@@ -154,6 +157,13 @@ def channel_sums(t):
     return t.sum([0, *range(2, t.dim())])
 
 
+def counting(a, like):
+    """Whether each element's position counts, and how many positions do."""
+    positions = like.shape[:1] + like.shape[2:]
+    mask = torch.ones(positions) if a.get("mask") is None else a["mask"]
+    return mask.bool().unsqueeze(1), int(mask.sum()) if like.numel() else 0
+
+
 def momentum_of(a):
     return 1 / (a["counter"].item() + 1) if a.get("cumulative") else a["momentum"]
 
@@ -165,13 +175,17 @@ def counted(a):
 def expected_forward(name, a, returned):
     """Returns the right return values, with None for any unchecked, and the arguments written."""
     x, written = a["input"], counted(a)
-    count = x.numel() // max(x.shape[1], 1)
-    mean = channel_sums(x) / max(count, 1)
-    variance = channel_sums((x - mean.view(-1, *[1] * (x.dim() - 2))) ** 2) / max(count, 1)
+    counts, count = counting(a, x)
+    mean = channel_sums(x * counts) / max(count, 1)
+    centered = (x - mean.view(-1, *[1] * (x.dim() - 2))) * counts
+    variance = channel_sums(centered**2) / max(count, 1)
+    row = torch.cat([x.new_tensor([count]), mean, variance])
     if name == "_batch_norm_stats":
-        return [torch.cat([x.new_tensor([count]), mean, variance])], {}
+        return [row], {}
+    if name == "_batch_norm_masked":
+        return [activate(a, layer_terms(a, x, mean, variance)[2]).where(counts, 0), row], {}
     if name == "_batch_norm_apply":
-        return [activate(a, layer_terms(a, x, *a["stats"])[2])], {}
+        return [activate(a, layer_terms(a, x, *a["stats"])[2]).where(counts, 0)], {}
     keys = ("mean", "variance") if "mean" in a else ("running_mean", "running_var")
     if a[keys[0]] is not None and not a.get("training", a.get("momentum") is not None):
         mean, variance = a[keys[0]], a[keys[1]]
@@ -202,19 +216,22 @@ def open_gates(workspace, shape):
 def expected_backward(name, a, returned):
     g = a["grad_output"]
     xhat, scale, z = layer_terms(a, g if a["input"] is None else a["input"], *a["stats"])
-    if a["activation"] not in (None, *oracle.GATED):
+    counts, count = counting(a, g)
+    masked = a.get("mask") is not None
+    if a["activation"] not in ((None,) if masked else (None, *oracle.GATED)):
         (g,) = torch.autograd.grad(activate(a, z.requires_grad_()), z, g)
     elif a["activation"] and g.numel():
         closed = g * a["slope"] if a["activation"] == "leaky_relu" else 0
         g = torch.where(open_gates(a["workspace"], g.shape), g, closed)
+    g, xhat = g.where(counts, 0), xhat.where(counts, 0)
     sums = torch.stack([channel_sums(g), channel_sums(g * xhat)])
     if name == "_batch_norm_grad_sums":
         return [sums, sums[1], sums[0]], {}
-    means = sums * g.shape[1] / max(g.numel(), 1)
+    means = sums / max(count, 1)
     if a.get("rank_sums") is not None:
         means = a["rank_sums"].sum(0) / a["count"].clamp(min=1)
     mean_g, mean_g_xhat = means.reshape(2, -1, *[1] * (g.dim() - 2))
-    dx = scale * (g if a["frozen"] else g - mean_g - xhat * mean_g_xhat)
+    dx = scale * (g if a["frozen"] else g - mean_g - xhat * mean_g_xhat).where(counts, 0)
     grads = [dx, sums[1], sums[0], g][-len(a["wanted"]) :]
     grads = [grad if wanted else None for grad, wanted in zip(grads, a["wanted"], strict=True)]
     return grads, {"grad_input": dx} if "grad_input" in a else {}

@@ -17,6 +17,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 import torch_dnnl_norm as dn
+from torch_dnnl_norm._batch_norm.state import update_running
 from torch_dnnl_norm._sync import exchange, reference, training
 from torch_dnnl_norm._sync import function as sync_function
 
@@ -192,7 +193,7 @@ def test_merge_kernel_has_the_bits_of_the_reference(backend, counts, counted, dt
         rows.to(backend), *ours.T, 0.3, counter, cumulative
     )
     expected = reference.merge(rows)
-    reference.update_running(*running.T, *expected, 1 / 7 if cumulative else 0.3)
+    update_running(*running.T, *expected, 1 / 7 if cumulative else 0.3)
     torch.testing.assert_close(
         [*actual, ours], [*expected, running], rtol=0, atol=0, equal_nan=True, check_device=False
     )

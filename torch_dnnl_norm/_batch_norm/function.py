@@ -39,7 +39,7 @@ def _normalize(input: Tensor, state: State, epilogue: Epilogue, inplace: bool) -
     if activation is not None:
         check_activation(activation)
     if not uses_kernels(input, mean, var, weight, bias, residual):
-        _check_for_reference(input, state, residual)
+        check_tensors(input, state, residual)
         assert momentum is not None
         return reference.batch_norm(
             input, mean, var, weight, bias, training, momentum, eps, *epilogue
@@ -53,7 +53,7 @@ def _normalize(input: Tensor, state: State, epilogue: Epilogue, inplace: bool) -
     return ops.batch_norm(input, state, epilogue)
 
 
-def _check_for_reference(input: Tensor, state: State, residual: Tensor | None) -> None:
+def check_tensors(input: Tensor, state: State, residual: Tensor | None) -> None:
     checks.check_tensor("input", input)
     for name, value in zip(("running_mean", "running_var", "weight", "bias"), state, strict=False):
         checks.check_tensor(name, value, optional=True)

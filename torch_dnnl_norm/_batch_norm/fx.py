@@ -6,6 +6,7 @@ from typing import Any
 from torch import nn
 from torch.fx import Proxy, Tracer
 
+from .._core import torch_private
 from .._core.torch_private import BatchNormBase
 from . import reference
 from .arguments import NO_EPILOGUE, Epilogue
@@ -16,6 +17,17 @@ from .state import state_of
 def path_of(layer: nn.Module, input: Proxy) -> str | None:
     """The name of `layer` in the module that is being traced."""
     return input.tracer.path_of_module(layer) if isinstance(input.tracer, Tracer) else None
+
+
+def trace_masked(layer: nn.Module, input: Proxy, epilogue: Epilogue, mask: Any) -> Any:
+    """The graph calls this very layer. None if it is the traced module, and so takes no mask."""
+    create = input.tracer.create_proxy
+    if path := path_of(layer, input):
+        return create("call_module", path, (input, epilogue.residual), {"mask": mask})
+    absent = create("call_function", operator.is_, (mask, None), {})
+    problem = "torch.fx can trace a mask only for a layer that is part of another module"
+    create("call_function", torch_private.traceable_assert, (absent, problem), {})
+    return None
 
 
 def trace_layer(

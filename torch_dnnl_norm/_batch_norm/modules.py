@@ -8,10 +8,10 @@ from .._core import checks
 from .._core.activations import DEFAULT_SLOPE, Activation, check_activation
 from .._core.enums import RELU_FLAGS, Flags, checked_flags
 from .._core.torch_private import BatchNormBase
-from . import reference
+from . import masked, reference
 from .arguments import Epilogue
 from .function import normalize
-from .fx import trace_layer
+from .fx import trace_layer, trace_masked
 from .state import state_of
 
 
@@ -93,29 +93,43 @@ class FusedBatchNorm(BatchNormBase):
         if self.bias is not None:
             nn.init.zeros_(self.bias)
 
-    def forward(self, input: Tensor, residual: Tensor | None = None) -> Tensor:
-        """Returns ``activation(normalize(input) * weight + bias + residual)``."""
+    def forward(
+        self, input: Tensor, residual: Tensor | None = None, mask: Tensor | None = None
+    ) -> Tensor:
+        """Returns ``activation(normalize(input) * weight + bias + residual)``.
+
+        With a bool `mask` of the input's shape less the channel axis, only the positions where it
+        is True count, and the others become 0.
+        """
         self._check_has_residual(residual)
         if not torch.jit.is_scripting():
-            return self._run(input, Epilogue(residual, self.activation, self.negative_slope))
-        return self._scripted_forward(input, residual)
+            return self._run(input, Epilogue(residual, self.activation, self.negative_slope), mask)
+        return self._scripted_forward(input, residual, mask)
 
-    def _run(self, input: Tensor, epilogue: Epilogue) -> Tensor:
+    def _run(self, input: Tensor, epilogue: Epilogue, mask: Tensor | None) -> Tensor:
         if isinstance(input, Proxy):
+            if mask is not None and (call := trace_masked(self, input, epilogue, mask)) is not None:
+                return call
             return trace_layer(self, input, epilogue, self._frozen)
         self._check_input_dim(input)
         state = state_of(self, self.training and not self._frozen)
+        if mask is not None:
+            return masked.normalize(input, mask, state, epilogue)
         return normalize(input, state, epilogue, self.inplace)
 
     def _check_has_residual(self, residual: Tensor | None) -> None:
         if self._needs_residual and residual is None:
             raise ValueError("flags has FUSE_NORM_ADD_RELU, which needs a residual, but got None")
 
-    def _scripted_forward(self, input: Tensor, residual: Tensor | None) -> Tensor:
+    def _scripted_forward(
+        self, input: Tensor, residual: Tensor | None, mask: Tensor | None
+    ) -> Tensor:
         """`state_of` again, since TorchScript cannot pass a module to a function."""
         self._check_input_dim(input)
         momentum = 0.0 if self.momentum is None else self.momentum
         training = self.training and not self._frozen
+        if mask is not None:
+            return self._scripted_masked(input, residual, mask, training)
         if training and self.track_running_stats and self.num_batches_tracked is not None:
             self.num_batches_tracked.add_(1)
             if self.momentum is None:
@@ -126,6 +140,24 @@ class FusedBatchNorm(BatchNormBase):
             self.running_var if uses_buffers else None, self.weight, self.bias,
             training or self.running_mean is None, momentum, self.eps, residual, self.activation,
             self.negative_slope,
+        )  # fmt: skip
+
+    def _scripted_masked(
+        self, input: Tensor, residual: Tensor | None, mask: Tensor, training: bool
+    ) -> Tensor:
+        if training and self.track_running_stats:
+            raise RuntimeError("TorchScript cannot track a masked batch's statistics: call eval()")
+        if mask.dtype != torch.bool or mask.shape != input.shape[:1] + input.shape[2:]:
+            raise RuntimeError("expected a bool mask with the input's shape less the channel axis")
+        mean: Tensor | None = self.running_mean
+        var: Tensor | None = self.running_var
+        if mean is not None and var is not None and not training:
+            stats = mean, var
+        else:
+            stats = reference.masked_moments(input, mask)
+        return reference.masked_apply(
+            input, mask, stats[0], stats[1], self.weight, self.bias, self.eps, residual,
+            self.activation, self.negative_slope,
         )  # fmt: skip
 
     def extra_repr(self) -> str:

@@ -3,9 +3,11 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from .._core.library import ops, short_cut
+from .._core.routing import uses_kernels
 from .arguments import Epilogue, State
 
 PUBLIC = ops.batch_norm
@@ -18,6 +20,7 @@ class Transform(NamedTuple):
     bias: Tensor | None
     eps: float
     epilogue: Epilogue
+    mask: Tensor | None = None  # Not for `forward` or `backward_into`.
 
     def flat(self) -> tuple[object, ...]:
         residual, activation, slope = self.epilogue
@@ -114,15 +117,31 @@ def forward(
     return Forward(into, *saved)
 
 
+def forward_masked(input: Tensor, transform: Transform) -> tuple[Tensor, Tensor]:
+    """Normalizes with the statistics of the positions that count. Also returns their `moments`."""
+    return ops._batch_norm_masked.default(input, transform.mask, *transform.flat())
+
+
 def apply(input: Tensor, stats: Tensor, transform: Transform) -> Forward:
     """As `forward` for backward, but a traced graph does not take `stats` for constants."""
-    output, workspace = ops._batch_norm_apply.default(input, stats, *transform.flat())
+    rest = *transform.flat(), transform.mask
+    output, workspace = ops._batch_norm_apply.default(input, stats, *rest)
     return Forward(output, stats, workspace)
 
 
-def moments(input: Tensor) -> Tensor:
+def moments(input: Tensor, mask: Tensor | None = None) -> Tensor:
     """A row for `merge`: the count of a channel's values, the means, and the biased variances."""
-    return ops._batch_norm_stats.default(input)
+    return ops._batch_norm_stats.default(input, mask)
+
+
+def can_merge(rows: Tensor, state: State) -> bool:
+    counter = state.counter
+    return (
+        not torch.compiler.is_compiling()
+        and uses_kernels(rows, state.running_mean, state.running_var, counter)
+        and rows.dtype == torch.float64
+        and (counter is None or (counter.dtype, counter.device) == (torch.int64, rows.device))
+    )
 
 
 def merge(rows: Tensor, state: State) -> Merged:
@@ -141,7 +160,7 @@ def backward(
     strides: Sequence[int] = (),
 ) -> Gradients:
     sums, count = (None, None) if ranks is None else ranks
-    rest = frozen, sums, list(wanted), list(strides), count
+    rest = frozen, sums, list(wanted), list(strides), count, saved.transform.mask
     return Gradients(*ops._batch_norm_backward.default(grad_output, *saved.flat(), *rest))
 
 
@@ -156,6 +175,5 @@ def backward_into(
 def gradient_sums(
     grad_output: Tensor, saved: Saved, *, strides: Sequence[int] = ()
 ) -> GradientSums:
-    return GradientSums(
-        *ops._batch_norm_grad_sums.default(grad_output, *saved.flat(), list(strides))
-    )
+    rest = *saved.flat(), list(strides), saved.transform.mask
+    return GradientSums(*ops._batch_norm_grad_sums.default(grad_output, *rest))

@@ -60,6 +60,27 @@ def store_statistic(running: Tensor, value: Tensor) -> None:
     (running if traced else running.data).copy_(value)
 
 
+def update_running(
+    mean: Tensor, var: Tensor, stats: Tensor, count: Tensor, momentum: float | Tensor
+) -> None:
+    has_spread = count > 1
+    for running, batch in ((mean, stats[0]), (var, stats[1] * (count / (count - 1)))):
+        moved = move_average(running, batch, momentum)
+        store_statistic(running, torch.where(has_spread, moved, running))
+
+
+def count_batch(state: State, stats: Tensor, count: Tensor) -> None:
+    """What the merge kernel does to a layer, for a batch whose size only the device knows."""
+    mean, var, counter = state.running_mean, state.running_var, state.counter
+    if mean is not None and var is not None:
+        if state.momentum is not None:
+            update_running(mean, var, stats, count, state.momentum)
+        elif counter is not None:
+            update_running(mean, var, stats, count, cumulative_momentum(counter))
+    if counter is not None:
+        counter.add_(((count >= 0) & (count != 1)).to(counter.device))
+
+
 def run_counted(normalize: Callable[[State], Tensor], input: Tensor, state: State) -> Tensor:
     """Calls `normalize` with a number for the momentum, and then counts the batch."""
     batch = state

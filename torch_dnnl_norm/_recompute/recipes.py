@@ -28,6 +28,7 @@ class Recipe:
         self.weight, self.bias = (
             None if t is None else t.detach().flatten().clone() for t in transform[:2]
         )
+        self.mask = None if transform.mask is None else transform.mask.clone()
         self.eps, (_, self.activation, self.slope) = transform.eps, transform.epilogue
         self.readers = 0
         # For each running backward pass and stream: the output, and how many have yet to read it.
@@ -68,9 +69,12 @@ class Recipe:
         input, *addend = (source.borrow().detach() for source in sources)
         residual = addend[0].to(self.dtype) if addend else None
         epilogue = Epilogue(residual, self.activation, self.slope)
-        transform = ops.Transform(self.weight, self.bias, self.eps, epilogue)
+        transform = ops.Transform(self.weight, self.bias, self.eps, epilogue, self.mask)
         relaid = input.stride() != self.strides  # By an outer hook.
         into = input.new_empty_strided(input.shape, self.strides) if relaid else None
+        if self.mask is not None:
+            output = ops.apply(input, self.stats, transform).output
+            return output if into is None else into.copy_(output)
         mean, variance = self.stats.unbind()
         return ops.forward(input, mean, variance, transform, for_backward=False, into=into).output
 

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from .._batch_norm import ops
 from .._batch_norm.arguments import Epilogue
+from .._batch_norm.reference import only_where, widen
 from .._core.activations import GATED, Activation
 from . import exchange, reference
 from .exchange import Peers
@@ -24,10 +25,14 @@ class Settings(NamedTuple):
     on_kernels: bool
 
     def transform(
-        self, weight: Tensor | None, bias: Tensor | None, residual: Tensor | None
+        self,
+        weight: Tensor | None,
+        bias: Tensor | None,
+        residual: Tensor | None,
+        mask: Tensor | None,
     ) -> ops.Transform:
         epilogue = Epilogue(residual, self.activation, self.slope)
-        return ops.Transform(weight, bias, self.eps, epilogue)
+        return ops.Transform(weight, bias, self.eps, epilogue, mask)
 
 
 class Normalize(torch.autograd.Function):
@@ -43,31 +48,33 @@ class Normalize(torch.autograd.Function):
         weight: Tensor | None,
         bias: Tensor | None,
         residual: Tensor | None,
+        mask: Tensor | None,
         stats: Tensor,
         count: Tensor,
         settings: Settings,
     ) -> Tensor:
         workspace = None
         if settings.on_kernels:
-            transform = settings.transform(weight, bias, residual)
+            transform = settings.transform(weight, bias, residual, mask)
             output, _, bits = ops.apply(input, stats, transform)
-            workspace = bits if settings.activation in GATED else None
+            workspace = bits if settings.activation in GATED and mask is None else None
         else:
-            xhat, _ = reference.normalize(input, stats, settings.eps)
-            output = reference.preactivation(xhat, weight, bias, residual)
+            xhat, _ = reference.normalize(input, stats, settings.eps, mask)
+            output = reference.preactivation(xhat, weight, bias, residual, mask)
         ctx.settings = settings
         ctx.dtypes = [None if t is None else t.dtype for t in (input, weight, bias, residual)]
         # Backward is quickest in forward's layout, which a saved-tensor hook may not give back.
         ctx.strides = [] if torch.compiler.is_compiling() else list(output.stride())
         if settings.activation is None or workspace is not None:
             bias = residual = None
-        ctx.save_for_backward(input, stats, workspace, weight, bias, residual, count)
+        ctx.save_for_backward(input, stats, workspace, weight, bias, residual, mask, count)
         return output
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        input, stats, workspace, weight, bias, residual, count = ctx.saved_tensors
-        saved = ops.Saved(input, stats, workspace, ctx.settings.transform(weight, bias, residual))
+        input, stats, workspace, weight, bias, residual, mask, count = ctx.saved_tensors
+        transform = ctx.settings.transform(weight, bias, residual, mask)
+        saved = ops.Saved(input, stats, workspace, transform)
         # The collective runs whatever this rank wants: another may want its input's gradient.
         fused = ctx.settings.on_kernels and not torch.is_grad_enabled()
         run = _on_kernels if fused else _on_reference
@@ -76,7 +83,7 @@ class Normalize(torch.autograd.Function):
             grads[index].to(dtype) if ctx.needs_input_grad[index] else None
             for index, dtype in enumerate(ctx.dtypes)
         ]
-        return *wanted, None, None, None
+        return *wanted, None, None, None, None
 
 
 def _on_kernels(
@@ -89,29 +96,29 @@ def _on_kernels(
     if len(rows) > MOST_RANKS_IN_KERNEL:
         rows = exchange.add_rows(rows)
     ranks = ops.RankSums(rows.view(-1, *sums.both.shape), count)
-    activated = ctx.settings.activation is not None
-    wanted = ops.Wanted(ctx.needs_input_grad[0], residual=ctx.needs_input_grad[3] and activated)
+    altered = ctx.settings.activation is not None or saved.transform.mask is not None
+    wanted = ops.Wanted(ctx.needs_input_grad[0], residual=ctx.needs_input_grad[3] and altered)
     grads = ops.backward(grad, saved, wanted, frozen=False, ranks=ranks, strides=ctx.strides)
-    return ops.Gradients(grads.input, sums.weight, sums.bias, grads.residual if activated else grad)
+    return ops.Gradients(grads.input, sums.weight, sums.bias, grads.residual if altered else grad)
 
 
 def _on_reference(
     ctx: Any, grad: Tensor, input: Tensor, saved: ops.Saved, count: Tensor
 ) -> ops.Gradients:
-    weight, bias, eps, epilogue = saved.transform
+    weight, bias, eps, epilogue, mask = saved.transform
     peers, stats, count = ctx.settings.peers, saved.stats, count.clamp(min=1)
     if torch.is_grad_enabled():
-        stats = reference.differentiable_stats(input, stats, count, peers)
-    xhat, invstd = reference.normalize(input, stats, eps)
-    g = reference.widen(grad)
+        stats = reference.differentiable_stats(input, stats, count, peers, mask)
+    xhat, invstd = reference.normalize(input, stats, eps, mask)
+    g = only_where(widen(grad), mask)
     if saved.workspace is not None:
         closed = g * epilogue.slope if epilogue.activation == "leaky_relu" else 0
         g = torch.where(_open_gates(ctx, grad, saved), g, closed)
     elif epilogue.activation is not None:
-        z = reference.preactivation(xhat, weight, bias, epilogue.residual)
+        z = reference.preactivation(xhat, weight, bias, epilogue.residual, mask)
         g = reference.activation_gradient(g, z, epilogue)
     grad_input, sums = reference.gradients(g, xhat, invstd, weight, count, peers)
-    return ops.Gradients(grad_input, sums[1], sums[0], g)
+    return ops.Gradients(only_where(grad_input, mask), sums[1], sums[0], g)
 
 
 @torch.no_grad()

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.fx import Proxy
 
+from .._batch_norm import masked
 from .._batch_norm.arguments import Epilogue, State
 from .._batch_norm.function import normalize
 from .._batch_norm.fx import path_of
@@ -66,34 +67,49 @@ class SyncBatchNorm(FusedBatchNorm, nn.BatchNorm2d, nn.BatchNorm1d, nn.BatchNorm
         if not torch.jit.is_tracing() and input.size(1) == 0:
             raise ValueError("SyncBatchNorm number of input channels should be non-zero")
 
-    def forward(self, input: Tensor, residual: Tensor | None = None) -> Tensor:
-        """Returns ``activation(normalize(input) * weight + bias + residual)``."""
+    def forward(
+        self, input: Tensor, residual: Tensor | None = None, mask: Tensor | None = None
+    ) -> Tensor:
+        """Returns ``activation(normalize(input) * weight + bias + residual)``.
+
+        With a `mask`, only the positions where it is True count, on this rank.
+        """
         if not torch.jit.is_scripting():
-            return self._run(input, Epilogue(residual, self.activation, self.negative_slope))
+            return self._run(input, Epilogue(residual, self.activation, self.negative_slope), mask)
         if self.training and not self._frozen:
             raise RuntimeError("TorchScript cannot synchronize SyncBatchNorm: call eval()")
         self._check_has_residual(residual)
-        return self._scripted_forward(input, residual)
+        return self._scripted_forward(input, residual, mask)
 
-    def _run(self, input: Tensor, epilogue: Epilogue) -> Tensor:
+    def _run(self, input: Tensor, epilogue: Epilogue, mask: Tensor | None) -> Tensor:
         if not isinstance(input, Proxy):
             if self._stock_layout and uses_kernels(input):
                 input = in_stock_layout(input)
             state = state_of(self, self.training and not self._frozen)
-            return self._normalize(input, state, epilogue, self.inplace)
+            return self._normalize(input, state, epilogue, self.inplace, mask)
         # Standard operators would stop synchronizing, so the graph calls this very module.
         if not (path := path_of(self, input)):
             raise RuntimeError("torch.fx can trace SyncBatchNorm only as a part of another module")
         arguments = (input,) if epilogue.residual is None else (input, epilogue.residual)
-        return input.tracer.create_proxy("call_module", path, arguments, {})
+        keywords = {} if mask is None else {"mask": mask}
+        return input.tracer.create_proxy("call_module", path, arguments, keywords)
 
-    def _normalize(self, input: Tensor, state: State, epilogue: Epilogue, inplace: bool) -> Tensor:
+    def _normalize(
+        self,
+        input: Tensor,
+        state: State,
+        epilogue: Epilogue,
+        inplace: bool,
+        mask: Tensor | None = None,
+    ) -> Tensor:
         """Synchronized if the layer is training and has peers, and else plain BatchNorm."""
         peers = peers_in(self.process_group) if self.training and not self._frozen else None
         if peers is not None:
-            return train_layer(self, input, state, epilogue, peers)
+            return train_layer(self, input, state, epilogue, peers, mask)
         self._check_has_residual(epilogue.residual)
         self._check_input_dim(input)
+        if mask is not None:
+            return masked.normalize(input, mask, state, epilogue)
         return normalize(input, state, epilogue, inplace)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "SyncBatchNorm":

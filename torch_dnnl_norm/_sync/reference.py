@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from .._batch_norm.arguments import Epilogue
-from .._batch_norm.state import move_average, store_statistic
+from .._batch_norm.reference import masked_moments, only_where, spread, widen
 from .._core.activations import activate
 from . import exchange
 from .exchange import Peers
@@ -19,21 +19,15 @@ def _channel_sums(values: Tensor) -> Tensor:
     return values.sum([0, *range(2, values.dim())], dtype=torch.float64)
 
 
-def widen(tensor: Tensor) -> Tensor:
-    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
-
-
-def _spread(vector: Tensor, like: Tensor) -> Tensor:
-    return vector.to(like.dtype).reshape([-1] + [1] * (like.dim() - 2))
-
-
-def _center(input: Tensor, mean: Tensor) -> Tensor:
+def _center(input: Tensor, mean: Tensor, mask: Tensor | None) -> Tensor:
     x = widen(input)
     rounded = mean.to(x.dtype)
-    return x - _spread(rounded, x) - _spread(mean - rounded, x)
+    return only_where(x - spread(rounded, x) - spread(mean - rounded, x), mask)
 
 
-def moments(input: Tensor) -> Tensor:
+def moments(input: Tensor, mask: Tensor | None = None) -> Tensor:
+    if mask is not None:
+        return torch.cat([mask.sum().double().view(1), *masked_moments(input.double(), mask)])
     if input.numel() == 0:
         return input.new_zeros(1 + 2 * input.size(1), dtype=torch.float64)
     variance, mean = torch.var_mean(input.double(), [0, *range(2, input.dim())], correction=0)
@@ -55,27 +49,24 @@ def merge(rows: Tensor) -> tuple[Tensor, Tensor]:
     return torch.stack([pivot + offset, variance]), everyone
 
 
-def update_running(
-    mean: Tensor, var: Tensor, stats: Tensor, count: Tensor, momentum: float | Tensor
-) -> None:
-    has_spread = count > 1
-    for running, batch in ((mean, stats[0]), (var, stats[1] * (count / (count - 1)))):
-        moved = move_average(running, batch, momentum)
-        store_statistic(running, torch.where(has_spread, moved, running))
-
-
-def normalize(input: Tensor, stats: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+def normalize(
+    input: Tensor, stats: Tensor, eps: float, mask: Tensor | None
+) -> tuple[Tensor, Tensor]:
     """The normalized input, and the inverse standard deviation."""
-    centered, invstd = _center(input, stats[0]), (stats[1] + eps).rsqrt()
-    return centered * _spread(invstd, centered), invstd
+    centered, invstd = _center(input, stats[0], mask), (stats[1] + eps).rsqrt()
+    return centered * spread(invstd, centered), invstd
 
 
 def preactivation(
-    xhat: Tensor, weight: Tensor | None, bias: Tensor | None, residual: Tensor | None
+    xhat: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    residual: Tensor | None,
+    mask: Tensor | None,
 ) -> Tensor:
-    z = xhat if weight is None else xhat * _spread(weight, xhat)
-    z = z if bias is None else z + _spread(bias, z)
-    return z if residual is None else z + residual
+    z = xhat if weight is None else xhat * spread(weight, xhat)
+    z = z if bias is None else z + spread(bias, z)
+    return z if residual is None else z + only_where(residual, mask)
 
 
 def activation_gradient(grad: Tensor, z: Tensor, epilogue: Epilogue) -> Tensor:
@@ -97,9 +88,11 @@ class _Total(torch.autograd.Function):
         return _Total.apply(grad, ctx.peers, None), None, None
 
 
-def differentiable_stats(input: Tensor, stats: Tensor, count: Tensor, peers: Peers) -> Tensor:
+def differentiable_stats(
+    input: Tensor, stats: Tensor, count: Tensor, peers: Peers, mask: Tensor | None
+) -> Tensor:
     """The same values as `stats`, but as a function of every rank's input."""
-    centered = _center(input, stats[0])
+    centered = _center(input, stats[0], mask)
     local = torch.stack([_channel_sums(centered), _channel_sums(centered * centered)]) / count
     known = torch.stack([torch.zeros_like(stats[0]), stats[1]])
     offset, square = _Total.apply(local, peers, known)
@@ -114,4 +107,4 @@ def gradients(
     recording = torch.is_grad_enabled()
     means = (_Total.apply(sums, peers, None) if recording else exchange.total(sums, peers)) / count
     scale = invstd if weight is None else invstd * weight
-    return (g - _spread(means[0], g) - xhat * _spread(means[1], g)) * _spread(scale, g), sums
+    return (g - spread(means[0], g) - xhat * spread(means[1], g)) * spread(scale, g), sums

@@ -8,9 +8,11 @@ from torch import Tensor
 from .._batch_norm import ops
 from .._batch_norm.arguments import Epilogue, State
 from .._batch_norm.function import normalize
+from .._batch_norm.masked import check_mask
 from .._batch_norm.modules import FusedBatchNorm
 from .._batch_norm.observer import current_observer
-from .._batch_norm.state import cumulative_momentum
+from .._batch_norm.reference import only_where
+from .._batch_norm.state import count_batch
 from .._core import checks, torch_private
 from .._core.activations import activate, check_activation
 from .._core.routing import uses_kernels
@@ -22,40 +24,52 @@ _PEER_FAILED = "SyncBatchNorm: another rank of the process group rejected its in
 
 
 def train_layer(
-    layer: FusedBatchNorm, input: Tensor, state: State, epilogue: Epilogue, peers: Peers
+    layer: FusedBatchNorm,
+    input: Tensor,
+    state: State,
+    epilogue: Epilogue,
+    peers: Peers,
+    mask: Tensor | None,
 ) -> Tensor:
     breaks_graph = (
         torch.compiler.is_dynamo_compiling()
         and isinstance(input, Tensor)
         and not exchange.fits_in_a_graph(peers.name, input.device.type)
     )
-    return (_train_eagerly if breaks_graph else _train)(layer, input, state, epilogue, peers)
+    return (_train_eagerly if breaks_graph else _train)(layer, input, state, epilogue, peers, mask)
 
 
 def _train(
-    layer: FusedBatchNorm, input: Tensor, state: State, epilogue: Epilogue, peers: Peers
+    layer: FusedBatchNorm,
+    input: Tensor,
+    state: State,
+    epilogue: Epilogue,
+    peers: Peers,
+    mask: Tensor | None,
 ) -> Tensor:
     weight, bias = state.weight, state.bias
     residual, activation, slope = epilogue
-    on_kernels = uses_kernels(input, weight, bias, residual)
+    on_kernels = uses_kernels(input, weight, bias, residual, mask)
     try:
         _check_call(layer, input, state, epilogue)
+        if mask is not None:
+            check_mask(mask, input)
         residual = None if residual is None else residual.to(input.dtype)
-        local = (ops.moments if on_kernels else reference.moments)(input.detach())
+        local = (ops.moments if on_kernels else reference.moments)(input.detach(), mask)
     except Exception:
         if not torch.compiler.is_compiling():
             _warn_peers(layer, input, peers)
         raise
 
     stats, count, accepted = _merge_and_update(exchange.gather(local, peers), state)
-    _check_count(count, accepted, input)
+    _check_count(count, accepted, input, mask is not None)
     fused = activation if on_kernels else None
     settings = Settings(float(state.eps), fused, float(slope), peers, on_kernels)
-    output = Normalize.apply(input, weight, bias, residual, stats, count, settings)
+    output = Normalize.apply(input, weight, bias, residual, mask, stats, count, settings)
     if not on_kernels:
-        return activate(output, activation, slope).to(input.dtype)
+        return only_where(activate(output, activation, slope), mask).to(input.dtype)
     if (observer := current_observer()) is not None:
-        observer.offer(output, input, stats, settings.transform(weight, bias, residual))
+        observer.offer(output, input, stats, settings.transform(weight, bias, residual, mask))
     return output
 
 
@@ -105,10 +119,10 @@ def _is_at_hand(value: Tensor) -> bool:
     return value.is_cpu and not torch.compiler.is_compiling()
 
 
-def _check_count(count: Tensor, accepted: Tensor, input: Tensor) -> None:
+def _check_count(count: Tensor, accepted: Tensor, input: Tensor, masked: bool) -> None:
     if not _is_at_hand(count):
         torch_private.assert_async(accepted, _PEER_FAILED)
-    elif (value := count.item()) == 1:
+    elif (value := count.item()) == 1 and not masked:
         raise ValueError(
             "Expected more than 1 value per channel over all ranks when training, "
             f"got input size {input.shape} on this one"
@@ -119,20 +133,8 @@ def _check_count(count: Tensor, accepted: Tensor, input: Tensor) -> None:
 
 def _merge_and_update(rows: Tensor, state: State) -> ops.Merged:
     """Leaves the running statistics alone if a rank has failed, or all hold under two values."""
-    mean, var, counter = state.running_mean, state.running_var, state.counter
-    if (
-        not torch.compiler.is_compiling()
-        and uses_kernels(rows, mean, var, counter)
-        and (counter is None or (counter.dtype, counter.device) == (torch.int64, rows.device))
-    ):
+    if ops.can_merge(rows, state):
         return ops.merge(rows, state)
     stats, count = reference.merge(rows)
-    if mean is not None and var is not None:
-        if state.momentum is not None:
-            reference.update_running(mean, var, stats, count, state.momentum)
-        elif counter is not None:
-            reference.update_running(mean, var, stats, count, cumulative_momentum(counter))
-    accepted = count >= 0
-    if counter is not None:
-        counter.add_((accepted & (count != 1)).to(counter.device))
-    return ops.Merged(stats, count, accepted)
+    count_batch(state, stats, count)
+    return ops.Merged(stats, count, count >= 0)

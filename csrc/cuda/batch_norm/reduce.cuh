@@ -51,6 +51,15 @@ __global__ void __launch_bounds__(kThreads)
   if (threadIdx.x == 0) finish(blockIdx.x, total);
 }
 
+template <class Total, class Finish>
+void merge_partials(const Device& device, const Total* partials, const Shape& shape,
+                    const Finish& finish) {
+  const int threads = threads_for(ceil_div(shape.per_channel(), 2));
+  device.launch("BatchNorm merge", merge_kernel<Total, Finish>,
+                {shape.channels, threads, threads / kWarp * sizeof(Total)}, partials, shape,
+                finish);
+}
+
 // Where a reducing kernel's blocks hand in their results.
 template <class Walk, class Item, class Finish>
 class Reduction {
@@ -70,12 +79,7 @@ class Reduction {
 
   // To be called after the reducing kernel's launch.
   void merge(const Device& device, const Plan& plan) const {
-    if (!partials_) return;
-    const Shape shape = partial_shape(plan);
-    const int threads = threads_for(ceil_div(shape.per_channel(), 2));
-    device.launch("BatchNorm merge", merge_kernel<Total, Finish>,
-                  {shape.channels, threads, threads / kWarp * sizeof(Total)}, partials_, shape,
-                  finish_);
+    if (partials_) merge_partials(device, partials_, partial_shape(plan), finish_);
   }
 
   // For planes: the thread's one item.

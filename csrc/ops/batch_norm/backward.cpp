@@ -36,14 +36,13 @@ struct Backward {
     check_floating(like(), "input");
     TORCH_CHECK(grad_output.defined() && stats.defined(),
                 "expected grad_output and stats to be tensors, but got None");
-    TORCH_CHECK_VALUE(
-        input.defined() || (frozen && !needs_sums && !is_smooth(transform.activation)),
-        "expected the input, which these gradients depend on, but got None");
+    TORCH_CHECK_VALUE(input.defined() || (frozen && !needs_sums && !transform.rebuilds_argument()),
+                      "expected the input, which these gradients depend on, but got None");
     check_alike(grad_output, "grad_output", like());
     check_channel_pair(stats, "stats", like());
     transform.check(like());
     if (rank_sums.defined() || count.defined()) check_ranks();
-    if (!is_gated(transform.activation)) return;
+    if (!transform.uses_workspace()) return;
     TORCH_CHECK_VALUE(workspace.defined(), "expected the workspace from forward, but got None");
     check_device(workspace, "workspace", like());
     TORCH_CHECK_VALUE(workspace.scalar_type() == at::kByte && workspace.dim() == 1 &&
@@ -92,13 +91,14 @@ struct Backward {
       if (own_sums.defined()) own_sums.zero_();
       return;
     }
-    const bool gated = is_gated(transform.activation);
+    const bool gated = transform.uses_workspace();
     std::optional<Layout> contiguous;
     if (gated && preferred.has_too_many_axes()) contiguous = Layout::contiguous(like());
     const Layout& layout = contiguous ? *contiguous : preferred;
     DeviceContext context(like().device());
     BatchNormBackward args{};
     transform.describe(args, like(), layout);
+    const Tensor mask = transform.describe_mask(args, layout);
     args.mean = channel_vector(stats, "stats", 0);
     args.variance = channel_vector(stats, "stats", 1);
     check_storage(workspace, "workspace");
@@ -109,7 +109,7 @@ struct Backward {
     // A gradient that must be copied anyway goes straight to where its result will be.
     const Tensor dy = layout.arrange(grad_output, "grad_output", grad_input_is_new ? dx : Tensor());
     const Tensor addend =
-        is_smooth(transform.activation) ? layout.arrange(transform.residual, "residual") : Tensor();
+        transform.rebuilds_argument() ? layout.arrange(transform.residual, "residual") : Tensor();
     const Tensor bits = gated ? workspace.contiguous() : Tensor();
     if (gated) {
       args.order = layout.axis_order();
@@ -156,8 +156,8 @@ std::tuple<Tensor, Tensor, Tensor> batch_norm_grad_sums(
     const Tensor& grad_output, const OptionalTensor& input, const Tensor& stats,
     const OptionalTensor& workspace, const OptionalTensor& weight, const OptionalTensor& bias,
     const OptionalTensor& residual, double eps, ActivationName activation, double slope,
-    at::IntArrayRef strides) {
-  const Transform transform(weight, bias, residual, eps, activation, slope);
+    at::IntArrayRef strides, const OptionalTensor& mask) {
+  const Transform transform(weight, bias, residual, eps, activation, slope, mask);
   Backward call{grad_output, or_undefined(input), stats, or_undefined(workspace), transform, true};
   call.check(true);
   const Layout layout(call.like(), strides);
@@ -193,8 +193,8 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> batch_norm_backward(
     const OptionalTensor& workspace, const OptionalTensor& weight, const OptionalTensor& bias,
     const OptionalTensor& residual, double eps, ActivationName activation, double slope,
     bool frozen, const OptionalTensor& rank_sums, std::array<bool, 4> wanted,
-    at::IntArrayRef strides, const OptionalTensor& count) {
-  const Transform transform(weight, bias, residual, eps, activation, slope);
+    at::IntArrayRef strides, const OptionalTensor& count, const OptionalTensor& mask) {
+  const Transform transform(weight, bias, residual, eps, activation, slope, mask);
   Backward call{grad_output, or_undefined(input), stats, or_undefined(workspace), transform,
                 frozen};
   call.rank_sums = or_undefined(rank_sums), call.count = or_undefined(count);
@@ -213,18 +213,19 @@ TORCH_LIBRARY_FRAGMENT(dnnl_norm, m) {
       Transform::kSchema;
   // `wanted` selects among the gradients of the input, weight, bias and residual. `rank_sums`
   // holds each rank's result of _batch_norm_grad_sums, and `count` their values in a channel.
-  define_kernel(
-      m,
-      "_batch_norm_backward(" + saved +
-          ", bool frozen, Tensor? rank_sums, bool[4] wanted, int[] strides, Tensor? count=None) -> "
-          "(Tensor, Tensor, Tensor, Tensor)",
-      batch_norm_backward);
+  define_kernel(m,
+                "_batch_norm_backward(" + saved +
+                    ", bool frozen, Tensor? rank_sums, bool[4] wanted, int[] strides, Tensor? "
+                    "count=None, Tensor? mask=None) -> "
+                    "(Tensor, Tensor, Tensor, Tensor)",
+                batch_norm_backward);
   define_kernel(m,
                 "_batch_norm_backward_into(Tensor(a!) grad_input, " + saved +
                     ", bool frozen, bool[3] wanted) -> (Tensor, Tensor, Tensor)",
                 batch_norm_backward_into);
   define_kernel(m,
-                "_batch_norm_grad_sums(" + saved + ", int[] strides) -> (Tensor, Tensor, Tensor)",
+                "_batch_norm_grad_sums(" + saved +
+                    ", int[] strides, Tensor? mask=None) -> (Tensor, Tensor, Tensor)",
                 batch_norm_grad_sums);
 }
 

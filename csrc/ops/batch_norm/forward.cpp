@@ -20,7 +20,7 @@ struct Forward {
   bool cumulative = false;
   bool as_row = false;  // `stats` is flat, and starts with the count of a channel's values.
 
-  bool keeps_bits() const { return for_backward && is_gated(transform.activation); }
+  bool keeps_bits() const { return for_backward && transform.uses_workspace(); }
 
   void check() const {
     check_batch_norm_rank(input);
@@ -70,6 +70,7 @@ struct Forward {
     DeviceContext context(input.device());
     BatchNormForward args{};
     transform.describe(args, input, layout);
+    const Tensor mask = transform.describe_mask(args, layout);
     const Tensor x = layout.arrange(input, "input");
     const Tensor addend = layout.arrange(transform.residual, "residual");
     check_storage(mean, "running_mean");
@@ -121,24 +122,43 @@ struct Forward {
 
 const OptionalTensor kNone;
 
-Tensor batch_norm_stats(const Tensor& input) {
+Tensor batch_norm_stats(const Tensor& input, const OptionalTensor& mask) {
   const Tensor none;
-  Forward call{input, none, none, std::nullopt, {kNone, kNone, kNone, 0, std::nullopt, 0}, true};
+  Forward call{input, none, none, std::nullopt, {kNone, kNone, kNone, 0, std::nullopt, 0, mask},
+               true};
   call.as_row = true;
   call.check();
   call.run(Layout(input), true);
   return call.stats;
 }
 
+std::tuple<Tensor, Tensor> batch_norm_masked(const Tensor& input, const Tensor& mask,
+                                             const OptionalTensor& weight,
+                                             const OptionalTensor& bias,
+                                             const OptionalTensor& residual, double eps,
+                                             ActivationName activation, double slope) {
+  TORCH_CHECK(mask.defined(), "expected mask to be a tensor, but got None");
+  const Tensor none;
+  const OptionalTensor given = mask;
+  Forward call{
+      input, none, none, std::nullopt, {weight, bias, residual, eps, activation, slope, given},
+      true};
+  call.as_row = true;
+  auto [output, row, unused] = std::move(call).into_new_output();
+  return {std::move(output), std::move(row)};
+}
+
 std::tuple<Tensor, Tensor> batch_norm_apply(const Tensor& input, const Tensor& stats,
                                             const OptionalTensor& weight,
                                             const OptionalTensor& bias,
                                             const OptionalTensor& residual, double eps,
-                                            ActivationName activation, double slope) {
+                                            ActivationName activation, double slope,
+                                            const OptionalTensor& mask) {
   check_batch_norm_rank(input);
   check_channel_pair(stats, "stats", input);
-  auto [output, unused, workspace] = batch_norm_forward(input, stats[0], stats[1], weight, bias,
-                                                        residual, eps, activation, slope, true);
+  const Transform transform(weight, bias, residual, eps, activation, slope, mask);
+  auto [output, unused, workspace] =
+      Forward{input, stats[0], stats[1], std::nullopt, transform, true}.into_new_output();
   return {std::move(output), std::move(workspace)};
 }
 
@@ -223,11 +243,17 @@ TORCH_LIBRARY_FRAGMENT(dnnl_norm, m) {
                     rest + " -> (Tensor, Tensor)",
                 batch_norm_forward_into);
   // Returns a row for _batch_norm_merge.
-  define_kernel(m, "_batch_norm_stats(Tensor input) -> Tensor", batch_norm_stats);
-  // Returns the output and the workspace. Only its caller knows how `stats` depends on the input.
+  define_kernel(m, "_batch_norm_stats(Tensor input, Tensor? mask=None) -> Tensor",
+                batch_norm_stats);
+  // Returns the output, and such a row for the positions that count.
   define_kernel(
-      m, "_batch_norm_apply(Tensor input, Tensor stats, " + transform + ") -> (Tensor, Tensor)",
-      batch_norm_apply);
+      m, "_batch_norm_masked(Tensor input, Tensor mask, " + transform + ") -> (Tensor, Tensor)",
+      batch_norm_masked);
+  // Returns the output and the workspace. Only its caller knows how `stats` depends on the input.
+  define_kernel(m,
+                "_batch_norm_apply(Tensor input, Tensor stats, " + transform +
+                    ", Tensor? mask=None) -> (Tensor, Tensor)",
+                batch_norm_apply);
 }
 
 }  // namespace dnnl_norm

@@ -38,7 +38,7 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> batch_norm_backward(
     const OptionalTensor& workspace, const OptionalTensor& weight, const OptionalTensor& bias,
     const OptionalTensor& residual, double eps, ActivationName activation, double slope,
     bool frozen, const OptionalTensor& rank_sums, std::array<bool, 4> wanted,
-    at::IntArrayRef strides, const OptionalTensor& count);
+    at::IntArrayRef strides, const OptionalTensor& count, const OptionalTensor& mask);
 
 std::tuple<Tensor, Tensor, Tensor> batch_norm_backward_into(
     const Tensor& grad_input, const Tensor& grad_output, const OptionalTensor& input,

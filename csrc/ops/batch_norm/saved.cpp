@@ -12,7 +12,7 @@ Gradients run_kernel(const Saved& s, const Tensor& grad, bool frozen, Wanted wan
   auto [dx, dweight, dbias, dresidual] = call_operator<batch_norm_backward>(
       "dnnl_norm::_batch_norm_backward", grad, or_none(s.input), s.stats, or_none(s.workspace),
       or_none(s.weight), or_none(s.bias), or_none(s.residual), s.eps, activation_name(s.activation),
-      s.slope, frozen, std::nullopt, wanted, s.strides, std::nullopt);
+      s.slope, frozen, std::nullopt, wanted, s.strides, std::nullopt, std::nullopt);
   return {std::move(dx), std::move(dweight), std::move(dbias), std::move(dresidual)};
 }
 

@@ -1,6 +1,7 @@
 #include "ops/batch_norm/transform.h"
 
 #include <ATen/ops/empty.h>
+#include <ATen/ops/empty_strided.h>
 
 #include "ops/kernel_arguments.h"
 #include "ops/overlap.h"
@@ -60,6 +61,15 @@ void Transform::check(const Tensor& input) const {
   check_alike(residual, "residual", input);
   TORCH_CHECK_VALUE(eps >= 0, "expected eps to be non-negative, but got ", eps);
   TORCH_CHECK_VALUE(std::isfinite(slope), "expected negative_slope to be finite, but got ", slope);
+  if (!mask.defined()) return;
+  check_floating(input, "input");
+  check_device(mask, "mask", input);
+  c10::SmallVector<c10::SymInt, 5> shape(input.sym_sizes().begin(), input.sym_sizes().end());
+  shape.erase(shape.begin() + 1);
+  TORCH_CHECK(mask.scalar_type() == at::kBool && has_shape(mask, shape),
+              "expected mask to be bool with shape ", c10::SymIntArrayRef(shape),
+              ", the input's less the channel axis, but got ", mask.scalar_type(),
+              mask.sym_sizes());
 }
 
 void Transform::describe(BatchNormProblem& problem, const Tensor& like,
@@ -73,6 +83,24 @@ void Transform::describe(BatchNormProblem& problem, const Tensor& like,
   problem.eps = eps;
   problem.weight = channel_vector(weight, "weight");
   problem.bias = channel_vector(bias, "bias");
+}
+
+Tensor Transform::describe_mask(BatchNormProblem& problem, const Layout& layout) const {
+  if (!mask.defined()) return {};
+  check_storage(mask, "mask");
+  // The positions must lie in the order that they have in the full-size tensors.
+  const Shape& shape = problem.shape;
+  c10::SmallVector<int64_t, 5> strides;
+  bool in_order = true;
+  for (int64_t axis = 0; axis < mask.dim(); ++axis) {
+    const int64_t full = layout.stride(axis == 0 ? 0 : axis + 1);
+    strides.push_back(full < shape.inner ? full : full / shape.channels);
+    in_order = in_order && (mask.size(axis) == 1 || mask.stride(axis) == strides.back());
+  }
+  Tensor arranged =
+      in_order ? mask : at::empty_strided(mask.sizes(), strides, mask.options()).copy_(mask);
+  problem.mask = static_cast<const uint8_t*>(arranged.const_data_ptr());
+  return arranged;
 }
 
 void Transform::check_apart_from(const Tensor& written, const char* name) const {

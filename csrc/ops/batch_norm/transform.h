@@ -29,23 +29,31 @@ struct Transform {
   static constexpr const char* kSchema =
       "Tensor? weight, Tensor? bias, Tensor? residual, float eps, str? activation, float slope";
 
-  const Tensor &weight, &bias, &residual;
+  const Tensor &weight, &bias, &residual, &mask;
   double eps;
   Activation activation;
   double slope;
 
   Transform(const OptionalTensor& weight, const OptionalTensor& bias,
-            const OptionalTensor& residual, double eps, ActivationName activation, double slope)
+            const OptionalTensor& residual, double eps, ActivationName activation, double slope,
+            const OptionalTensor& mask = std::nullopt)
       : weight(or_undefined(weight)),
         bias(or_undefined(bias)),
         residual(or_undefined(residual)),
+        mask(or_undefined(mask)),
         eps(eps),
         activation(parse_activation(activation)),
         slope(slope) {}
 
+  // Backward reads the activation's gates from a workspace, or rebuilds its argument.
+  bool uses_workspace() const { return is_gated(activation) && !mask.defined(); }
+  bool rebuilds_argument() const { return activation != kIdentity && !uses_workspace(); }
+
   void check(const Tensor& input) const;
   void check_apart_from(const Tensor& written, const char* name) const;
   void describe(BatchNormProblem& problem, const Tensor& like, const Layout& layout) const;
+  // After describe(). The result holds the bytes that `problem` then points to.
+  Tensor describe_mask(BatchNormProblem& problem, const Layout& layout) const;
 };
 
 }  // namespace dnnl_norm
