@@ -198,7 +198,34 @@ def corrupts_its_gradient(stock, outcome, **options):
         return programs.difference(programs.run(stock, **options), outcome) is not None
 
 
-def check_program(seed, folder):
+class OtherRounding(torch.overrides.TorchFunctionMode):
+    """Moves each value that a norm reads by up to one unit in the last place."""
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        if function is torch.nn.functional.batch_norm:
+            x, *others = args
+            units = torch.empty_like(x).random_(-1, 2, generator=torch.Generator().manual_seed(0))
+            args = (x * (1 + torch.finfo(x.dtype).eps * units), *others)
+        return function(*args, **kwargs or {})
+
+
+def drop_rounding_noise(stock, outcome, **options):
+    """Removes what stock itself cannot reproduce, as after norms in a row on a constant channel.
+
+    Returns how many results that was.
+    """
+    with OtherRounding():
+        again = programs.run(stock, **options)
+    dropped = 0
+    for results, others in (outcome.tensors, again.tensors), (outcome.gradients, again.gradients):
+        for name in results.keys() & others.keys():
+            if not programs.agree(others[name], results[name]):
+                del results[name]
+                dropped += 1
+    return dropped
+
+
+def check_program(seed, folder, counts):
     source = programs.generate(seed, STATEMENTS)
     layout = random.Random(seed).choice([torch.contiguous_format, torch.channels_last])
     original = programs.build(source, folder)
@@ -212,15 +239,18 @@ def check_program(seed, folder):
             stock = copy.deepcopy(original).train(training)
             if corrupts_its_gradient(stock, expected, mode=mode, layout=layout):
                 expected.gradients = {}
+        if programs.difference(actual, expected):
+            stock = copy.deepcopy(original).train(training)
+            counts["noise"] += drop_rounding_noise(stock, expected, mode=mode, layout=layout)
         programs.assert_same(actual, expected, f"# Seed {seed}, {name}, {layout}\n{source}")
 
 
 def fuzz(seeds):
-    """Returns how often a norm ran on our kernels, and how."""
+    """Returns how often a norm ran on our kernels and how, and how many results were noise."""
     counts = collections.Counter()
     with tempfile.TemporaryDirectory() as folder, counting(counts):
         for seed in seeds:
-            check_program(seed, Path(folder))
+            check_program(seed, Path(folder), counts)
     return counts
 
 

@@ -419,6 +419,12 @@ def run(model, call=None, *, mode=torch.enable_grad, layout=torch.contiguous_for
     return outcome
 
 
+def agree(got, wanted):
+    # A norm of a constant channel multiplies rounding errors by 1 / sqrt(eps).
+    tolerance = 1e-8 * max(1.0, wanted.double().nan_to_num().abs().max().item())
+    return torch.allclose(got.double(), wanted.double(), 0, tolerance, equal_nan=True)
+
+
 def difference(actual, expected):
     """The first way in which two Outcomes differ, or None.
 
@@ -434,9 +440,7 @@ def difference(actual, expected):
     for name, wanted in (expected.tensors | expected.gradients).items():
         if name not in got or (got[name].shape, got[name].dtype) != (wanted.shape, wanted.dtype):
             return f"{name} is missing, or has another shape or dtype"
-        # A norm of a constant channel multiplies rounding errors by 1 / sqrt(eps).
-        tolerance = 1e-8 * max(1.0, wanted.double().nan_to_num().abs().max().item())
-        if not torch.allclose(got[name].double(), wanted.double(), 0, tolerance, equal_nan=True):
+        if not agree(got[name], wanted):
             return f"{name} is off by {(got[name].double() - wanted.double()).abs().max():.3g}"
     return None
 

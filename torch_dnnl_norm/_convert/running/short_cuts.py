@@ -70,7 +70,7 @@ class QuickRun(Run):
             return None
         return self._new(layer.forward(x), x)
 
-    def _normalize(self, layer: nn.Module, x: Any, function: Any) -> Value | None:
+    def _normalize(self, layer: Any, x: Any, function: Any) -> Value | None:
         if self.waiting is not None or type(x) is not Value:
             return self._start(norms.of_stock_layer, layer, x)
         owns, x.exposed = not (x.shared or x.exposed), True
