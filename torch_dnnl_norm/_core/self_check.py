@@ -47,6 +47,7 @@ def compare_with_stock(device: torch.device) -> None:
                 _check_batch_norm(device, x + 1, residual, grad, vectors, "relu", True)
                 if dtype == torch.float32:
                     _check_batch_norm(device, x, residual, grad, vectors, "silu", False)
+                    _check_masked(device, x + 1, residual[:, 0] > 0, grad, vectors[2:])
                     for algorithm in Algorithm:
                         _check_lrn(device, x[:2], grad[:2], algorithm)
 
@@ -79,6 +80,28 @@ def _check_batch_norm(
         f"BatchNorm in {x.dtype}",
         [actual, *ours[:2], *_gradients(actual, ours[2:], grad)],
         [expected, *stock[:2], *_gradients(expected, stock[2:], grad)],
+    )
+
+
+def _check_masked(
+    device: torch.device, x: Tensor, mask: Tensor, grad: Tensor, parameters: Tensor
+) -> None:
+    def packed(tensor: Tensor) -> Tensor:
+        return tensor.movedim(1, -1)[mask]
+
+    ours, stock = _copies([x, *parameters], device)
+    for tensor in stock:
+        tensor.requires_grad_()
+    expected = F.silu(F.batch_norm(packed(stock[0]), None, None, stock[1], stock[2], True))
+    transform, there = (*ours[1:], None, 1e-5, "silu", 0.0), mask.to(device)
+    actual, row = ops._batch_norm_masked.default(ours[0], there, *transform)
+    saved = ours[0], row[1:].view(2, -1), None, *transform
+    request = False, None, [True, True, True, False], [], None, there
+    gradients = ops._batch_norm_backward.default(grad.to(device), *saved, *request)
+    _compare(
+        f"masked BatchNorm in {x.dtype}",
+        [packed(actual.cpu()), *gradients[:3]],
+        [expected, *_gradients(expected, stock, packed(grad))],
     )
 
 
