@@ -61,8 +61,10 @@ lint: $(VENV)/.ready
 	$(BIN)/clang-format --dry-run --Werror $(CXX_FILES)
 	$(BIN)/mypy
 
+MASK_TESTS := $(addprefix tests/statistics/test_masks.py::test_,every_activation shapes \
+	any_order_of_axes_mode_and_choice_of_gradients fewer_than_two_positions)
 KERNEL_TESTS := tests/batch_norm/test_batch_norm.py tests/lrn tests/primitives/test_primitives.py \
-	tests/operators/test_errors.py tests/operators/test_fuzz.py
+	tests/operators/test_errors.py tests/operators/test_fuzz.py $(MASK_TESTS)
 
 SANITIZERS := -fsanitize=address,undefined -fno-sanitize=vptr -fno-sanitize-recover=all
 SANITIZE ?= cpu_native
