@@ -96,7 +96,7 @@ def _check_masked(
     transform, there = (*ours[1:], None, 1e-5, "silu", 0.0), mask.to(device)
     actual, row = ops._batch_norm_masked.default(ours[0], there, *transform)
     saved = ours[0], row[1:].view(2, -1), None, *transform
-    request = False, None, [True, True, True, False], [], None, there
+    request = False, None, [True, True, True, False], (), None, there
     gradients = ops._batch_norm_backward.default(grad.to(device), *saved, *request)
     _compare(
         f"masked BatchNorm in {x.dtype}",
