@@ -25,13 +25,16 @@ DN_INLINE uint64_t read_tag(const uint8_t* workspace, int64_t numel) {
 struct AxisOrder {
   static constexpr int kMaxAxes = 2 * kTagBytes;
 
-  // Four bits for each place in memory, outermost first: the axis that lies there, XOR the place.
-  // So a contiguous tensor's tag is 0.
+  // Four bits for each place in memory, outermost first: the axis that lies there.
   uint64_t tag;
   int axes;
   int64_t extents[kMaxAxes], strides[kMaxAxes];
 
-  static DN_INLINE int axis_at(uint64_t tag, int place) { return (tag >> 4 * place & 15) ^ place; }
+  static DN_INLINE int axis_at(uint64_t tag, int place) { return tag >> 4 * place & 15; }
+
+  // Release 0.1.0 wrote 0 whatever the order, and its workspaces are in the order of their hint,
+  // which is backward's. No order of two axes or more has that tag.
+  DN_INLINE bool matches(uint64_t other) const { return other == tag || other == 0; }
 
   // Where the element at `index` lies in the order that `other` names. A tag that forward did not
   // write for this shape can give any number.

@@ -102,7 +102,7 @@ AxisOrder Layout::axis_order() const {
     for (int other = 0; other < order.axes; ++other) {
       place += order.strides[other] > order.strides[axis];
     }
-    order.tag |= static_cast<uint64_t>(axis ^ place) << 4 * place;
+    order.tag |= static_cast<uint64_t>(axis) << 4 * place;
   }
   return order;
 }

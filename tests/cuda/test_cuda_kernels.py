@@ -78,7 +78,10 @@ def test_workspace_has_no_stray_bits(backend, shape):
     x = torch.randn(shape, device=backend)
     y = torch.empty_like(x)
     workspace = forward_into(y, x)[1]
-    assert sum(byte.bit_count() for byte in workspace.tolist()) == (y > 0).sum()
+    bits, tag = workspace[:-8].tolist(), bytes(workspace[-8:].tolist())
+    assert sum(byte.bit_count() for byte in bits) == (y > 0).sum()
+    axes = range(sum(extent > 1 for extent in shape))
+    assert int.from_bytes(tag, "little") == sum(axis << 4 * axis for axis in axes)
 
 
 @pytest.mark.parametrize("shape", [(150, 1, 67), (9001, 1)], ids=str)

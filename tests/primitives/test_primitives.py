@@ -208,6 +208,21 @@ def test_every_result_goes_into_the_callers_buffer(backend, dtype, packed):
     execute(backward, x, mean, variance, dy, workspace=workspace, **scale)
 
 
+@pytest.mark.parametrize("order", list(itertools.permutations(range(4)))[::5], ids=str)
+def test_a_workspace_without_a_tag_is_in_the_order_of_its_hint(backend, order):
+    """That is how release 0.1.0 wrote them."""
+    x, dy = torch.randn(2, 2, 3, 4, 5, device=backend)
+    x, dy = x.permute(order), dy.permute(order).contiguous()
+    forward, backward = pair(x, Flags.FUSE_NORM_RELU)
+    _, *stats, workspace = forward.execute(x)
+    workspace[-8:] = 0
+    wide = x.cpu().double().requires_grad_()
+    F.batch_norm(wide, None, None, training=True).relu().backward(dy.cpu().double())
+    for src, diff_src in itertools.product((x, x.contiguous()), (None, torch.empty_like(dy))):
+        dx = backward.execute(src, *stats, dy, workspace=workspace, diff_src=diff_src).diff_src
+        assert_near(dx, wide.grad)
+
+
 def test_out_takes_a_longer_workspace_and_works_in_place():
     x, dy = torch.randn(2, *SHAPE)
     forward, backward = pair(x, Flags.FUSE_NORM_RELU)

@@ -105,7 +105,7 @@ class Arguments:
             stride for stride, size in zip(like.stride(), like.shape, strict=True) if size > 1
         ]
         order = sorted(range(len(strides)), key=lambda axis: -strides[axis])
-        tag = sum((axis ^ place) << 4 * place for place, axis in enumerate(order))
+        tag = sum(axis << 4 * place for place, axis in enumerate(order))
         workspace[-8:] = torch.tensor(list(tag.to_bytes(8, sys.byteorder)))
         self.clean[torch.uint8].copy_(self.arenas[torch.uint8])
 
@@ -201,13 +201,27 @@ def expected_forward(name, a, returned):
     return [y, stats], written
 
 
+def read_tag(workspace, shape):
+    size = (math.prod(shape) + 7) // 8
+    return int.from_bytes(workspace[size : size + 8].byte().tolist(), sys.byteorder)
+
+
+def lost_its_tag(call):
+    """Then the bits are in whichever order the kernels choose, which no reference can know."""
+    workspace, like = call.get("workspace"), call.get("grad_output")
+    if workspace is None or like is None or (workspace.dim(), workspace.dtype) != (1, torch.uint8):
+        return False
+    is_whole = len(workspace) * 8 >= like.numel() + 64
+    has_orders = sum(extent > 1 for extent in like.shape) > 1
+    return is_whole and has_orders and read_tag(workspace, like.shape) == 0
+
+
 def open_gates(workspace, shape):
     """Decodes a workspace, as csrc/common/workspace.h describes it."""
-    size = (math.prod(shape) + 7) // 8
-    tag = int.from_bytes(workspace[size : size + 8].byte().tolist(), sys.byteorder)
+    tag = read_tag(workspace, shape)
     axes, strides, step = [a for a, extent in enumerate(shape) if extent > 1], [0] * len(shape), 1
     for place in reversed(range(len(axes))):
-        axis = axes[tag >> 4 * place & 15 ^ place]
+        axis = axes[tag >> 4 * place & 15]
         strides[axis], step = step, step * shape[axis]
     bits = workspace.long().unsqueeze(1) >> torch.arange(8) & 1
     return bits.flatten().bool().as_strided(shape, strides)
@@ -304,6 +318,8 @@ def fuzz(calls, seed):
         call = source.valid(name)
         for _ in range(source.rng.choice([0, 1, 1, 1, 2, 3])):
             source.damage(call)
+        if lost_its_tag(call):
+            continue
         try:
             counts[name, run_call(name, call, source)] += 1
         except Exception as error:

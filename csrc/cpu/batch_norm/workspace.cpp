@@ -8,7 +8,7 @@ namespace dnnl_norm::cpu {
 const uint8_t* bits_in_order(Context& context, const uint8_t* workspace, const AxisOrder& order,
                              int64_t numel) {
   const uint64_t tag = read_tag(workspace, numel);
-  if (tag == order.tag) return workspace;
+  if (order.matches(tag)) return workspace;
   uint8_t* const bits = context.allocate<uint8_t>(workspace_bytes(numel));
   std::fill_n(bits, workspace_bytes(numel), 0);
   // Along the innermost axis, the other order's positions are evenly spaced.

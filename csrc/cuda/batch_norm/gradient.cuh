@@ -11,7 +11,7 @@ inline constexpr int kGradientPacks = 2;
 
 // Whether the workspace's bits are in another order than the tensors' elements.
 DN_DEVICE bool is_reordered(const Plan& plan, const BatchNormBackward& args) {
-  return args.workspace && read_tag(args.workspace, plan.numel) != args.order.tag;
+  return args.workspace && !args.order.matches(read_tag(args.workspace, plan.numel));
 }
 
 // The byte that a workspace in the tensors' order would hold for the pack at `spot`.

@@ -15,6 +15,7 @@ namespace {
 void check_tag(const Tensor& workspace, const AxisOrder& order, int64_t numel) {
   if (!workspace.is_cpu()) return;
   const uint64_t tag = read_tag(workspace.const_data_ptr<uint8_t>(), numel);
+  if (order.matches(tag)) return;
   unsigned seen = 0;
   for (int place = 0; place < order.axes; ++place) seen |= 1u << AxisOrder::axis_at(tag, place);
   TORCH_CHECK_VALUE(seen == (1u << order.axes) - 1, "expected the workspace that forward wrote ",
