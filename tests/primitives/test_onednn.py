@@ -159,7 +159,11 @@ def test_backward_without_a_training_hint(has_hint, shape, layout):
             create(INFERENCE, *arguments) if has_hint else None
             for create in (ours.LRNForward, onednn.lrn_forward)
         )
-        onednn.lrn_backward(*arguments, hint=their_hint).bind(src=x, diff_dst=dy, diff_src=dx)()
+        theirs = onednn.lrn_backward(*arguments, hint=their_hint)
+        workspace = theirs.new_workspace()
+        if workspace is not None:  # Their AVX-512 kernels want one, whatever the hint.
+            onednn.lrn_forward(TRAINING, *arguments).bind(src=x, dst=dx, workspace=workspace)()
+        theirs.bind(src=x, diff_dst=dy, diff_src=dx, workspace=workspace)()
         agree(ours.LRNBackward(*arguments, hint=hint).execute(x, dy), dx, algorithm.name)
 
 
