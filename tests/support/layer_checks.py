@@ -45,6 +45,9 @@ def check_batch_norm(
     for name in trained:
         ours[name].requires_grad_()
     running = [per_channel(torch.randn(shape[1]) + mean), per_channel(torch.rand(shape[1]) + 0.5)]
+    axes = [0, *range(2, len(shape))]
+    if training:  # Errors are judged against the result, so its two terms must not cancel.
+        running[0].copysign_(exact(ours["x"]).sum(axes).sign().to(running[0]))
     stock = {name: exact(t, name in trained) for name, t in ours.items()}
     stock_running = [exact(t) for t in running]
 
@@ -67,7 +70,6 @@ def check_batch_norm(
     y.backward(grad)
     expected.backward(exact(grad))
     # Where a gradient cancels, rounding still goes with the size of the terms in it.
-    axes = [0, *range(2, len(shape))]
     spread = stock["x"].var(axes, correction=0) if training else stock_running[1]
     scale = (spread + 1e-5).rsqrt() * (stock["weight"].abs() if "weight" in present else 1)
     terms = (z.numel() / shape[1]) ** 0.5
