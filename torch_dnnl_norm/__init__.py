@@ -1,9 +1,10 @@
 """Fast, fused BatchNorm and LRN for PyTorch, with oneDNN's semantics."""
 
-from . import _backend, functional, primitives
+from . import _backend, _self_check, functional, primitives
 from ._batch_norm.modules import BatchNorm1d, BatchNorm2d, BatchNorm3d
 from ._benchmark import benchmark
 from ._convert import convert, freeze, guard_statistics, report, revert, unfreeze
+from ._core import devices as _devices
 from ._core.enums import Algorithm, Flags, PrimitiveKind, PropKind
 from ._core.library import info
 from ._lrn.modules import LocalResponseNorm
@@ -40,4 +41,5 @@ for _name in __all__:
     if isinstance(globals()[_name], type):
         globals()[_name].__module__ = __name__
 
+_devices.check_with(_self_check.find_problem)
 _backend.register()

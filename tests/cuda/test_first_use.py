@@ -13,7 +13,8 @@ from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
 import torch_dnnl_norm as dn
-from torch_dnnl_norm._core import devices, library, self_check
+from torch_dnnl_norm import _self_check as self_check
+from torch_dnnl_norm._core import devices, library
 from torch_dnnl_norm.functional import batch_norm, local_response_norm
 
 from support import ROOT, emulation
@@ -35,7 +36,7 @@ emulated = pytest.mark.emulator
 @pytest.fixture(autouse=True)
 def unchecked(monkeypatch):
     """No device has been used yet."""
-    monkeypatch.delenv(devices.SWITCH, raising=False)
+    monkeypatch.delenv(self_check.SWITCH, raising=False)
     monkeypatch.setattr(devices, "_warned", set())
     before = library.VERDICTS.copy()
     library.VERDICTS.clear()
@@ -148,7 +149,7 @@ def test_the_callers_modes_do_not_reach_the_check():
 
 @emulated
 def test_switched_off_it_trusts_kernels_that_launch(monkeypatch):
-    monkeypatch.setenv(devices.SWITCH, "0")
+    monkeypatch.setenv(self_check.SWITCH, "0")
     broken = emulation.build(mutation=WRONG_STATISTICS)
     with emulate(broken), pytest.raises(AssertionError, match="is off"):
         check_values()
@@ -157,7 +158,7 @@ def test_switched_off_it_trusts_kernels_that_launch(monkeypatch):
 @emulated
 @pytest.mark.parametrize("switch", ["0", "1"])
 def test_a_gpu_without_code_falls_back_with_one_warning(switch, monkeypatch):
-    monkeypatch.setenv(devices.SWITCH, switch)
+    monkeypatch.setenv(self_check.SWITCH, switch)
     with emulate(has_code=False), our_warnings() as messages:
         check_values()
         check_values()

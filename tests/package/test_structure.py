@@ -23,7 +23,7 @@ TREES = {
 LAYERS = [
     ["_core", "_lib"],
     ["_batch_norm", "_lrn", "_library"],
-    ["functional", "primitives", "_sync", "_recompute"],
+    ["functional", "primitives", "_sync", "_recompute", "_self_check"],
     ["_convert", "_backend"],
     ["_benchmark"],
     ["__init__"],

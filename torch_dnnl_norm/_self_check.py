@@ -3,15 +3,21 @@
 It looks for a kernel that is broken on some GPU or by some compiler, not for a lost last bit.
 """
 
-from collections.abc import Callable, Sequence
+import contextlib
+import os
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .enums import Algorithm
-from .library import ops
+from ._batch_norm import ops
+from ._batch_norm.arguments import Epilogue
+from ._core.enums import Algorithm
+from ._lrn import ops as lrn_ops
 
+SWITCH = "DNNL_NORM_SELF_CHECK"
 # As a fraction of the largest expected value.
 _TOLERANCE = {torch.float64: 1e-9, torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 2e-2}
 _PLANAR, _LAST = torch.contiguous_format, torch.channels_last
@@ -24,9 +30,41 @@ class Mismatch(Exception):
     """A kernel gave a wrong result."""
 
 
+def find_problem(device: torch.device) -> str | None:
+    """The warning that `device` deserves, if any."""
+    check = try_launch if os.getenv(SWITCH) == "0" else compare_with_stock
+    try:
+        # A new thread is free of the caller's autocast, hooks, dispatch modes and tracers.
+        with _waiting_allowed(), ThreadPoolExecutor(1) as thread:
+            thread.submit(check, device).result()
+    except torch.OutOfMemoryError:
+        raise  # That says nothing about the kernels.
+    except Mismatch as error:
+        cause = f"{error}. Please report this. {SWITCH}=0 uses the kernels regardless"
+    except RuntimeError as error:
+        cause = str(error).removeprefix("torch_dnnl_norm: ")
+    else:
+        return None
+    name = torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"
+    return f"torch_dnnl_norm's kernels fail on the {name}, so it runs stock PyTorch: {cause}"
+
+
+@contextlib.contextmanager
+def _waiting_allowed() -> Iterator[None]:
+    """The check waits for the GPU, once, which a user may have told torch to treat as an error."""
+    mode = torch.cuda.get_sync_debug_mode() if torch.cuda.is_initialized() else 0
+    if mode:
+        torch.cuda.set_sync_debug_mode(0)
+    try:
+        yield
+    finally:
+        if mode:
+            torch.cuda.set_sync_debug_mode(mode)
+
+
 def try_launch(device: torch.device) -> None:
     """Raises if the kernels cannot run on `device` at all."""
-    ops.lrn.default(torch.zeros(1, 1, 1, dtype=torch.float32, device=device), 1)
+    lrn_ops.PUBLIC.default(torch.zeros(1, 1, 1, dtype=torch.float32, device=device), 1)
 
 
 def compare_with_stock(device: torch.device) -> None:
@@ -74,7 +112,7 @@ def _check_batch_norm(
     z = F.batch_norm(stock[4], stock[0], stock[1], stock[2], stock[3], training) + stock[5]
     expected = _ACTIVATIONS[activation](z)
     settings = training, 0.1, 1e-5, activation, 0.0
-    actual = ops.batch_norm.default(ours[4], *ours[:4], *settings, ours[5])
+    actual = ops.PUBLIC.default(ours[4], *ours[:4], *settings, ours[5])
     grad = grad * (z.abs() > 1e-3)  # Rounding may put the others on either side of the kink.
     _compare(
         f"BatchNorm in {x.dtype}",
@@ -93,11 +131,10 @@ def _check_masked(
     for tensor in stock:
         tensor.requires_grad_()
     expected = F.silu(F.batch_norm(packed(stock[0]), None, None, stock[1], stock[2], True))
-    transform, there = (*ours[1:], None, 1e-5, "silu", 0.0), mask.to(device)
-    actual, row = ops._batch_norm_masked.default(ours[0], there, *transform)
-    saved = ours[0], row[1:].view(2, -1), None, *transform
-    request = False, None, [True, True, True, False], (), None, there
-    gradients = ops._batch_norm_backward.default(grad.to(device), *saved, *request)
+    transform = ops.Transform(ours[1], ours[2], 1e-5, Epilogue(None, "silu"), mask.to(device))
+    actual, row = ops.forward_masked(ours[0], transform)
+    saved = ops.Saved(ours[0], row[1:].view(2, -1), None, transform)
+    gradients = ops.backward(grad.to(device), saved, ops.Wanted(True, True, True), frozen=False)
     _compare(
         f"masked BatchNorm in {x.dtype}",
         [packed(actual.cpu()), *gradients[:3]],
@@ -107,7 +144,7 @@ def _check_masked(
 
 def _check_lrn(device: torch.device, x: Tensor, grad: Tensor, algorithm: Algorithm) -> None:
     (ours,), (stock,) = _copies([x], device)
-    actual = ops.lrn.default(ours.requires_grad_(), 3, 0.5, 0.75, 1.0, int(algorithm))
+    actual = lrn_ops.PUBLIC.default(ours.requires_grad_(), 3, 0.5, 0.75, 1.0, int(algorithm))
     stock.requires_grad_()
     if algorithm == Algorithm.LRN_ACROSS_CHANNELS:
         expected = F.local_response_norm(stock, 3, 0.5)
