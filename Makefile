@@ -67,13 +67,16 @@ KERNEL_TESTS := tests/batch_norm/test_batch_norm.py tests/lrn tests/primitives/t
 	tests/operators/test_errors.py tests/operators/test_fuzz.py $(MASK_TESTS)
 
 SANITIZERS := -fsanitize=address,undefined -fno-sanitize=vptr -fno-sanitize-recover=all
+# Instrumenting the fully inlined kernels takes several times as long as running them as calls.
+NO_INLINING := -fno-inline -Dalways_inline=unused
 SANITIZE ?= cpu_native
 sanitize: build
 	$(call COPY_TREE,build/sanitize)
 	rm -rf build/sanitize/torch_dnnl_norm/_lib
 	mkdir build/sanitize/torch_dnnl_norm/_lib
 	cp -R torch_dnnl_norm/_lib/csrc torch_dnnl_norm/_lib/ops.* build/sanitize/torch_dnnl_norm/_lib
-	cd build/sanitize && DNNL_NORM_FLAGS="-O1 $(SANITIZERS)" $(RUN) python $(BUILD) $(SANITIZE)
+	cd build/sanitize && DNNL_NORM_FLAGS="-O1 $(NO_INLINING) $(SANITIZERS)" \
+		$(RUN) python $(BUILD) $(SANITIZE)
 	cd build/sanitize && ASAN_OPTIONS=detect_leaks=0 \
 		LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 		$(PARALLEL_PYTEST) --capture=sys -k "not cuda" $(KERNEL_TESTS)
