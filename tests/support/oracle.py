@@ -75,11 +75,14 @@ def lrn(x, size, alpha=1e-4, beta=0.75, k=1.0, within=False, convention="torch")
     before = size // 2 if convention == "torch" else (size - 1) // 2
     after = size // 2 if convention == "onnx" else (size - 1) // 2
     axes = range(2, x.dim()) if within else [1]
-    padding = [0, 0] * x.dim()
+    padding, windows = [0, 0] * x.dim(), []
     for axis in axes:
-        padding[2 * (x.dim() - 1 - axis) : 2 * (x.dim() - axis)] = before, after
+        # Any term from further away would be all padding.
+        reach = min(before, x.shape[axis]), min(after, x.shape[axis])
+        padding[2 * (x.dim() - 1 - axis) : 2 * (x.dim() - axis)] = reach
+        windows.append(range(sum(reach) + 1))
     padded, total = F.pad(x * x, padding), 0
-    for starts in itertools.product(range(before + after + 1), repeat=len(axes)):
+    for starts in itertools.product(*windows):
         term = padded
         for axis, start in zip(axes, starts, strict=True):
             term = term.narrow(axis, start, x.shape[axis])
