@@ -1,10 +1,13 @@
 """The build on first import, with a one-line source in place of the operator layer."""
 
 import ctypes
+import errno
+import fcntl
 import multiprocessing
 import os
 import shutil
 import signal
+import subprocess
 import time
 
 import pytest
@@ -15,13 +18,17 @@ from torch_dnnl_norm._core import operator_build, operator_cache
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork")
 FORK = multiprocessing.get_context("fork")
 SOURCE = 'extern "C" __attribute__((visibility("default"))) int answer() {{ return {}; }}\n'
-# It logs each link. While the file `hang` exists, it writes half a library and then waits.
+# It logs each link. While the file `hang` exists, it writes half a library and then waits. If the
+# file `pause` exists, it takes that, and waits for the file `resume`.
 COMPILER = """#!/bin/sh
 case "$*" in *-shared*|*-bundle*)
   echo >> "{folder}/links"
   if [ -e "{folder}/hang" ]; then
     for last; do :; done
     echo half > "$last" && touch "{folder}/hanging" && exec sleep 120
+  fi
+  if mv "{folder}/pause" "{folder}/paused" 2>/dev/null; then
+    until [ -e "{folder}/resume" ]; do sleep 0.05; done
   fi
 esac
 exec c++ "$@"
@@ -100,6 +107,68 @@ def test_a_killed_build_leaves_nothing_in_the_way(libraries, tmp_path, monkeypat
         assert cached() == [operator_cache.obtain(libraries)]
     finally:
         os.killpg(process.pid, signal.SIGKILL)
+
+
+def test_two_machines_whose_locks_are_local_both_succeed(libraries, tmp_path, monkeypatch):
+    monkeypatch.setattr(fcntl, "flock", lambda *_: None)
+    answers = FORK.Queue()
+    slower = FORK.Process(target=lambda: answers.put(answer(libraries)))
+    (tmp_path / "pause").touch()
+    slower.start()
+    try:
+        while not (tmp_path / "paused").exists():
+            assert slower.is_alive()
+            time.sleep(0.05)
+        library = operator_cache.obtain(libraries)
+        inode = library.stat().st_ino
+    finally:
+        (tmp_path / "resume").touch()
+        slower.join()
+    assert slower.exitcode == 0 and answers.get() == answer(libraries) == 42
+    assert cached() == [library] and library.stat().st_ino == inode
+
+
+@pytest.fixture
+def builds(libraries, monkeypatch):
+    """Lists the builds, which call the compiler directly, to save the import of torch."""
+    folders = []
+
+    def run_builder(csrc, work):
+        folders.append(work)
+        library = f"{work}/{operator_build.file_name(csrc)}"
+        command = ["c++", "-shared", "-fPIC", csrc / "ops/answer.cpp", "-o", library]
+        subprocess.run(command, check=True)
+
+    monkeypatch.setattr(operator_cache, "_run_builder", run_builder)
+    return folders
+
+
+@pytest.mark.filterwarnings("ignore:.*flock")
+@pytest.mark.parametrize("error", ["ENOSYS", "ENOLCK", "EOPNOTSUPP", "EWOULDBLOCK"])
+def test_it_builds_where_no_lock_can_be_had(libraries, builds, monkeypatch, error):
+    def flock(*_):
+        raise OSError(getattr(errno, error), error)
+
+    monkeypatch.setattr(fcntl, "flock", flock)
+    monkeypatch.setattr(operator_cache, "_LONGEST_WAIT_SECONDS", 0.1)
+    assert answer(libraries) == answer(libraries) == 42 and len(builds) == 1
+
+
+DAMAGE = {
+    "emptied": lambda data: b"",
+    "cut in half": lambda data: data[: len(data) // 2],
+    "one byte short": lambda data: data[:-1],
+    "a page of zeros": lambda data: data[:4096] + bytes(4096) + data[8192:],
+}
+
+
+@pytest.mark.parametrize("damage", DAMAGE.values(), ids=DAMAGE)
+def test_a_damaged_library_is_built_again(libraries, builds, damage):
+    library = operator_cache.obtain(libraries)
+    library.write_bytes(damage(library.read_bytes()))
+    library.with_suffix("").with_suffix(".00000000.so").write_bytes(b"another that is damaged")
+    assert answer(libraries) == 42 and len(builds) == 2
+    assert cached() == [operator_cache.obtain(libraries)]
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,11 @@
-"""Finds the operator layer for this torch: the one shipped, or one compiled once for this user."""
+"""Finds the operator layer for this torch: the one shipped, or one compiled once for this user.
 
+Machines may share the cache and not see each other's locks. So the lock only saves work: each build
+has a folder of its own, and a library appears in one step, with its checksum in its name.
+"""
+
+import contextlib
+import itertools
 import os
 import platform
 import shlex
@@ -7,6 +13,8 @@ import shutil
 import subprocess
 import sys
 import tempfile
+import zlib
+from collections.abc import Iterator
 from pathlib import Path
 
 import torch
@@ -15,6 +23,7 @@ from filelock import FileLock
 from . import operator_build
 
 _LOG_CHARACTERS = 4000
+_LONGEST_WAIT_SECONDS = 600  # Without flock, a lock outlives a holder that died on another machine.
 
 
 def cache_folder() -> Path:
@@ -31,22 +40,71 @@ def obtain(libraries: Path) -> Path:
     name = operator_build.file_name(csrc)
     if (libraries / name).exists():
         return libraries / name
-    cached = cache_folder() / name
+    folder, stem = cache_folder(), name.removesuffix(".so")
     try:
-        if not cached.exists():
-            cached.parent.mkdir(parents=True, exist_ok=True)
-            with FileLock(f"{cached}.lock"):  # The system frees it if its holder dies.
-                if not cached.exists():
-                    _compile(csrc, cached)
+        if (cached := _find_whole(folder, stem)) is not None:
+            return cached
+        folder.mkdir(parents=True, exist_ok=True)
+        with _lock_if_possible(folder / f"{stem}.lock"):
+            return _find_whole(folder, stem) or _build(csrc, folder, stem)
     except OSError as error:
         raise ImportError(
             f"torch_dnnl_norm cannot keep its operators for torch {torch.__version__} in "
-            f"{cached.parent}: {error}. Set TORCH_EXTENSIONS_DIR to a folder that you can write."
+            f"{folder}: {error}. Set TORCH_EXTENSIONS_DIR to a folder that you can write."
         ) from error
+
+
+def checksum(library: Path) -> str:
+    return f"{zlib.crc32(library.read_bytes()):08x}"
+
+
+def _is_whole(library: Path) -> bool:
+    """Loading one that is cut short or overwritten would crash the process."""
+    try:
+        return library.name.endswith(f".{checksum(library)}.so")
+    except FileNotFoundError:  # Another process has found it damaged.
+        return False
+
+
+def _find_whole(folder: Path, stem: str) -> Path | None:
+    return next(filter(_is_whole, sorted(folder.glob(f"{stem}.*.so"))), None)
+
+
+@contextlib.contextmanager
+def _lock_if_possible(path: Path) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        with contextlib.suppress(OSError):  # The file system refuses, or the wait is over.
+            stack.enter_context(FileLock(path, timeout=_LONGEST_WAIT_SECONDS))
+        yield
+
+
+def _build(csrc: Path, folder: Path, stem: str) -> Path:
+    _announce(folder)
+    prefix = f"{stem}.unfinished-"
+    try:
+        with tempfile.TemporaryDirectory("", prefix, folder, ignore_cleanup_errors=True) as work:
+            _run_builder(csrc, work)
+            built = Path(work, f"{stem}.so")
+            with built.open("rb") as library:
+                os.fsync(library.fileno())
+            # Replacing a library would pull it from under another machine that has loaded it.
+            cached = _find_whole(folder, stem) or built.replace(
+                folder / f"{stem}.{checksum(built)}.so"
+            )
+    except (ImportError, OSError):
+        if (finished := _find_whole(folder, stem)) is None:
+            raise
+        return finished  # Another machine was first, and has cleared this build away.
+    # Only now is nobody in need of these, even if their builders are still running.
+    for unfinished in folder.glob(f"{prefix}*"):
+        shutil.rmtree(unfinished, ignore_errors=True)
+    for damaged in itertools.filterfalse(_is_whole, folder.glob(f"{stem}.*.so")):
+        damaged.unlink(missing_ok=True)
     return cached
 
 
-def _compile(csrc: Path, cached: Path) -> None:
+def _announce(folder: Path) -> None:
+    """Says that a build begins, or raises if it cannot."""
     compiler = operator_build.compiler()
     if shutil.which(shlex.split(compiler)[0]) is None:
         raise ImportError(
@@ -56,19 +114,10 @@ def _compile(csrc: Path, cached: Path) -> None:
         )
     print(
         f"torch_dnnl_norm: compiling its operators for torch {torch.__version__}, once, "
-        f"into {cached.parent} (about a minute)",
+        f"into {folder} (about a minute)",
         file=sys.stderr,
         flush=True,
     )
-    # Each try has a new folder, since the compilers of one that was killed may still be writing.
-    prefix = f"{cached.name}.unfinished-"
-    for abandoned in cached.parent.glob(f"{prefix}*"):
-        shutil.rmtree(abandoned, ignore_errors=True)
-    with tempfile.TemporaryDirectory("", prefix, cached.parent, ignore_cleanup_errors=True) as work:
-        _run_builder(csrc, work)
-        with open(Path(work, cached.name), "rb") as library:
-            os.fsync(library.fileno())
-        os.replace(library.name, cached)
 
 
 def _run_builder(csrc: Path, work: str) -> None:
