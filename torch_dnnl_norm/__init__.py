@@ -42,4 +42,4 @@ for _name in __all__:
         globals()[_name].__module__ = __name__
 
 _devices.check_with(_self_check.find_problem)
-_backend.register()
+_backend.register(__version__)

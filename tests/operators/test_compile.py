@@ -232,11 +232,21 @@ def test_sizes_that_depend_on_data(device, axis, arrange, compiler):
 
 
 CACHE_HITS = """
-import torch, torch_dnnl_norm as dn
-with torch.no_grad():
-    torch.compile(dn.BatchNorm1d(3).eval())(torch.randn(4, 3))
-counters = torch._dynamo.utils.counters
-print(counters["aot_autograd"]["autograd_cache_hit"], counters["inductor"]["fxgraph_cache_hit"])
+import concurrent.futures, torch, torch_dnnl_norm as dn
+from torch import nn
+
+def hits(model, backend="inductor"):
+    torch.compiler.config.cache_key_tag = "the user's"
+    (counters := torch._dynamo.utils.counters).clear()
+    with torch.no_grad():
+        torch.compile(model.eval(), backend=backend)(torch.randn(4, 3))
+    return counters["aot_autograd"]["autograd_cache_hit"], counters["inductor"]["fxgraph_cache_hit"]
+
+assert torch.compiler.config.cache_key_tag == ""
+with concurrent.futures.ThreadPoolExecutor(1) as thread:
+    print(*thread.submit(hits, dn.BatchNorm1d(3)).result())
+print(*hits(dn.convert(nn.Sequential(nn.BatchNorm1d(3), nn.ReLU()))))
+print(*hits(nn.Sequential(nn.BatchNorm1d(3), nn.SiLU()), "dnnl_norm"))
 """
 
 
@@ -249,7 +259,7 @@ def test_compile_caches_miss_after_the_operators_change(tmp_path):
         return subprocess.check_output(command, cwd=tmp_path, env=environment, text=True).split()
 
     hits()
-    assert hits() == ["1", "1"]
+    assert hits() == ["1", "1"] * 3
     with next(package.glob("_lib/ops.*so")).open("ab") as library:
         library.write(b"another build")
-    assert hits() == ["0", "0"]
+    assert hits() == ["0", "0"] * 3

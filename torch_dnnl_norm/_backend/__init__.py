@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 import torch
 from torch.fx import GraphModule
 
-from .._core import routing, torch_private
+from .._core import library, routing, torch_private
 from . import effects, nodes, registration
 from .fusion import fuse
 from .layout import inductor_options, pool_channels_last, prefer_channels_last
@@ -68,5 +68,7 @@ def _regions(module: GraphModule) -> Iterator[GraphModule]:
             yield from _regions(part)
 
 
-def register() -> None:
+def register(version: str) -> None:
     registration.register("dnnl_norm", backend)
+    # The caches look a graph up by our public operators, but store calls of the private ones.
+    registration.add_to_cache_keys("dnnl_norm", f"{version}+{library.OPERATORS_CHECKSUM}")

@@ -1,4 +1,4 @@
-"""Names a backend to Dynamo without importing it, for a checkout, which has no entry point."""
+"""Makes us known to Dynamo and Inductor without importing them, which takes seconds."""
 
 import sys
 from collections.abc import Callable, Sequence
@@ -29,15 +29,27 @@ class _AfterImport:
         return spec
 
 
+def _when_imported(name: str, action: Callable[[ModuleType], None]) -> None:
+    if (module := sys.modules.get(name)) is not None:
+        action(module)
+    else:
+        sys.meta_path.insert(0, _AfterImport(name, action))
+
+
 def register(name: str, backend: Callable[..., object]) -> None:
-    """Registers `backend` now if Dynamo is loaded, and otherwise when it is."""
+    """Names `backend` to Dynamo, for a checkout, which has no entry point."""
 
     def add_to(registry: ModuleType) -> None:
         # If Dynamo already lists the name, it may be loading the entry point right now.
         if not torch_private.lists_backend(registry, name):
             registry.register_backend(backend, name=name)
 
-    if (registry := sys.modules.get(torch_private.BACKEND_REGISTRY)) is not None:
-        add_to(registry)
-    else:
-        sys.meta_path.insert(0, _AfterImport(torch_private.BACKEND_REGISTRY, add_to))
+    _when_imported(torch_private.BACKEND_REGISTRY, add_to)
+
+
+def add_to_cache_keys(name: str, version: str) -> None:
+    """For every graph, whichever backend compiles it, in whichever thread."""
+    _when_imported(
+        torch_private.INDUCTOR_EXTENSIONS,
+        lambda extensions: torch_private.add_to_cache_keys(extensions, name, version),
+    )

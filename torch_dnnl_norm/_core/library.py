@@ -4,7 +4,6 @@ import ctypes
 import functools
 import importlib.util
 import sys
-import zlib
 from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
@@ -44,8 +43,6 @@ def _load_operators() -> ctypes.CDLL:
         raise ImportError(f"torch_dnnl_norm needs torch 2.11 or later, found {torch.__version__}")
     path = operator_cache.obtain(_FOLDER)
     torch.ops.load_library(str(path))
-    # Compile caches look a graph up by our public operators, but store calls of the private ones.
-    torch.compiler.config.cache_key_tag += f"+dnnl_norm.{zlib.crc32(path.read_bytes()):08x}"
     return ctypes.CDLL(str(path))
 
 
@@ -99,6 +96,7 @@ def info() -> Info:
 
 
 _operators = _load_operators()
+OPERATORS_CHECKSUM = operator_cache.checksum(Path(_operators._name))
 _CPU_ISA = (usable_cpu_isas() or ["default"])[-1]
 use_kernels(find(f"cpu_{_CPU_ISA}"))
 _cuda_obstacle = _use_cuda_kernels()

@@ -5,6 +5,7 @@ Each is looked up on first use, so a torch that lacks one loses only the feature
 
 import functools
 import pkgutil
+import types
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -41,6 +42,7 @@ _NAMES = {
     "inductor_config": ("torch._inductor.config", "the compile backend"),
 }
 BACKEND_REGISTRY = "torch._dynamo.backends.registry"
+INDUCTOR_EXTENSIONS = "torch._inductor.codegen.common"
 
 
 def _missing(name: str, feature: str) -> RuntimeError:
@@ -129,6 +131,12 @@ def in_forward_mode_ad() -> bool:
 def lists_backend(registry: object, name: str) -> bool:
     """Unlike ``list_backends()``, it imports nothing, so it may run while Dynamo is loading."""
     return name in getattr(registry, "_BACKENDS", ())
+
+
+def add_to_cache_keys(extensions: object, name: str, version: str) -> None:
+    """AOTAutograd and Inductor hash each extension's settings. Their own are kept per thread."""
+    settings = types.SimpleNamespace(save_config_portable=lambda **_: {"version": version})
+    getattr(extensions, "custom_backend_codegen_configs", {})[name] = settings
 
 
 def constant_when_traced(function: _Function) -> _Function:
