@@ -18,7 +18,7 @@ from .._core.activations import DEFAULT_SLOPE, Activation
 from .._core.copying import deep_copy
 from .._core.enums import Flags
 from .._core.routing import uses_kernels
-from .exchange import peers_in
+from .exchange import Peers, peers_in
 from .training import train_layer
 
 
@@ -83,9 +83,9 @@ class SyncBatchNorm(FusedBatchNorm, nn.BatchNorm2d, nn.BatchNorm1d, nn.BatchNorm
 
     def _run(self, input: Tensor, epilogue: Epilogue, mask: Tensor | None) -> Tensor:
         if not isinstance(input, Proxy):
-            if self._stock_layout and uses_kernels(input):
-                input = in_stock_layout(input)
             state = state_of(self, self.training and not self._frozen)
+            if self._stock_layout and uses_kernels(input):
+                input = in_stock_layout(input, state, self._peers() is not None)
             return self._normalize(input, state, epilogue, self.inplace, mask)
         # Standard operators would stop synchronizing, so the graph calls this very module.
         if not (path := path_of(self, input)):
@@ -93,6 +93,9 @@ class SyncBatchNorm(FusedBatchNorm, nn.BatchNorm2d, nn.BatchNorm1d, nn.BatchNorm
         arguments = (input,) if epilogue.residual is None else (input, epilogue.residual)
         keywords = {} if mask is None else {"mask": mask}
         return input.tracer.create_proxy("call_module", path, arguments, keywords)
+
+    def _peers(self) -> Peers | None:
+        return peers_in(self.process_group) if self.training and not self._frozen else None
 
     def _normalize(
         self,
@@ -103,8 +106,7 @@ class SyncBatchNorm(FusedBatchNorm, nn.BatchNorm2d, nn.BatchNorm1d, nn.BatchNorm
         mask: Tensor | None = None,
     ) -> Tensor:
         """Synchronized if the layer is training and has peers, and else plain BatchNorm."""
-        peers = peers_in(self.process_group) if self.training and not self._frozen else None
-        if peers is not None:
+        if (peers := self._peers()) is not None:
             return train_layer(self, input, state, epilogue, peers, mask)
         self._check_has_residual(epilogue.residual)
         self._check_input_dim(input)

@@ -94,7 +94,8 @@ def _accepts(x: Any, state: State) -> bool:
 
 
 def _stock_norm(layer: nn.Module | None, x: Tensor, state: State, owns: bool) -> Norm:
-    arranged = in_stock_layout(x)
+    synchronized = isinstance(layer, SyncBatchNorm) and layer._peers() is not None
+    arranged = in_stock_layout(x, state, synchronized)
     return Norm(layer, arranged, state, owns or arranged is not x)
 
 
