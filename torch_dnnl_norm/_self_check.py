@@ -5,8 +5,8 @@ It looks for a kernel that is broken on some GPU or by some compiler, not for a 
 
 import contextlib
 import os
+import threading
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 
 import torch
 import torch.nn.functional as F
@@ -14,6 +14,7 @@ from torch import Tensor
 
 from ._batch_norm import ops
 from ._batch_norm.arguments import Epilogue
+from ._core.devices import CannotCheckNow
 from ._core.enums import Algorithm
 from ._lrn import ops as lrn_ops
 
@@ -34,9 +35,8 @@ def find_problem(device: torch.device) -> str | None:
     """The warning that `device` deserves, if any."""
     check = try_launch if os.getenv(SWITCH) == "0" else compare_with_stock
     try:
-        # A new thread is free of the caller's autocast, hooks, dispatch modes and tracers.
-        with _waiting_allowed(), ThreadPoolExecutor(1) as thread:
-            thread.submit(check, device).result()
+        with _waiting_allowed():
+            _in_a_new_thread(lambda: check(device))
     except torch.OutOfMemoryError:
         raise  # That says nothing about the kernels.
     except Mismatch as error:
@@ -47,6 +47,29 @@ def find_problem(device: torch.device) -> str | None:
         return None
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"
     return f"torch_dnnl_norm's kernels fail on the {name}, so it runs stock PyTorch: {cause}"
+
+
+def _in_a_new_thread(work: Callable[[], None]) -> None:
+    """It is free of the caller's autocast, hooks, dispatch modes and tracers.
+
+    An executor would refuse the work once the main thread has ended.
+    """
+    errors: list[Exception] = []
+
+    def run() -> None:
+        try:
+            work()
+        except Exception as error:
+            errors.append(error)
+
+    thread = threading.Thread(target=run)
+    try:
+        thread.start()
+    except RuntimeError as error:
+        raise CannotCheckNow from error
+    thread.join()
+    if errors:
+        raise errors[0]
 
 
 @contextlib.contextmanager
@@ -72,7 +95,8 @@ def compare_with_stock(device: torch.device) -> None:
     generator = torch.Generator().manual_seed(0)
 
     def random(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-        return torch.randn(shape, generator=generator, dtype=torch.float32).to(dtype)
+        # The default tensor type reaches every thread, and may be on a GPU.
+        return torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu").to(dtype)
 
     # Autograd's thread for this device may be the one that is waiting for us.
     with torch.autograd.set_multithreading_enabled(False):

@@ -3,6 +3,7 @@
 import contextlib
 import subprocess
 import sys
+import threading
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 
@@ -147,6 +148,49 @@ def test_the_callers_modes_do_not_reach_the_check():
     assert not saved
 
 
+def test_the_check_makes_its_inputs_on_the_cpu_whatever_the_default_device():
+    """No GPU is needed to make another device the default, but then only for this thread."""
+    with torch.device("meta"):
+        self_check.compare_with_stock(torch.device("cpu"))
+
+
+AFTER_THE_MAIN_THREAD = """
+import threading, torch
+
+def first_use():
+    threading.main_thread().join()
+    import torch_dnnl_norm as dn
+    dn._core.library.VERDICTS.clear()
+    try:
+        threading.Thread(target=int).start()
+    except RuntimeError:  # The first releases of Python 3.12 start no thread by now.
+        expected = {}
+    else:
+        expected = {-1: True}
+    dn.BatchNorm1d(4)(torch.randn(6, 4)).sum().backward()
+    print(dn._core.library.VERDICTS == expected)
+
+threading.Thread(target=first_use).start()
+"""
+
+
+def test_first_use_in_a_thread_that_outlives_the_main_one():
+    command = [sys.executable, "-c", AFTER_THE_MAIN_THREAD]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    assert done.stdout == "True\n", done.stderr
+
+
+def test_lack_of_a_thread_runs_stock_and_puts_the_check_off(monkeypatch):
+    def refuse(thread):
+        raise RuntimeError("can't start new thread")
+
+    with monkeypatch.context() as patch, our_warnings() as messages:
+        patch.setattr(threading.Thread, "start", refuse)
+        check_values()
+    assert not messages and not library.VERDICTS
+    assert devices.serves(torch.device("cpu"))
+
+
 @emulated
 def test_switched_off_it_trusts_kernels_that_launch(monkeypatch):
     monkeypatch.setenv(self_check.SWITCH, "0")
@@ -204,6 +248,16 @@ def test_this_gpu_passes_and_its_random_state_is_kept():
         ours(x)
     assert not messages and {x.device.index: True} == library.VERDICTS
     assert torch.equal(torch.cuda.get_rng_state(), state)
+
+
+@pytest.mark.gpu
+def test_this_gpu_passes_when_it_holds_the_default_tensor_type():
+    code = """if True:
+        import torch, torch_dnnl_norm as dn
+        torch.set_default_tensor_type(torch.cuda.FloatTensor)
+        assert dn._core.devices.serves(torch.empty(1).device)
+    """
+    subprocess.run([sys.executable, "-c", code], cwd=ROOT, check=True)
 
 
 @pytest.mark.gpu

@@ -20,6 +20,10 @@ _warned: set[str] = set()
 _find_problem: Callable[[torch.device], str | None]
 
 
+class CannotCheckNow(Exception):
+    """The check could not start, which says nothing about the kernels."""
+
+
 def check_with(find_problem: Callable[[torch.device], str | None]) -> None:
     """The package hands over the check, which calls operators and so cannot be imported here."""
     global _find_problem
@@ -48,7 +52,10 @@ def _decide(device: torch.device, index: int) -> bool:
     with _deciding:
         if index in VERDICTS:
             return VERDICTS[index]
-        problem = _NOT_BUILT if on_gpu and not HAS_CUDA else _find_problem(device)
+        try:
+            problem = _NOT_BUILT if on_gpu and not HAS_CUDA else _find_problem(device)
+        except CannotCheckNow:
+            return False  # For this call only.
         VERDICTS[index] = problem is None
         if problem is not None and problem not in _warned:
             _warned.add(problem)
