@@ -58,7 +58,8 @@ def build() -> None:
 
 
 def pack(path: Path) -> None:
-    with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED) as archive:
+    # A copied tree may be dated 1970, and a zip's dates begin in 1980.
+    with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED, strict_timestamps=False) as archive:
         for library in LIBRARIES.rglob("*.*"):
             archive.write(library, library.relative_to(LIBRARIES))
         archive.comment = fingerprint()

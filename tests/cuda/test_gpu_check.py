@@ -1,5 +1,6 @@
 """The script that checks a GPU. Time on one is scarce, so it must not be the script that fails."""
 
+import os
 import re
 import subprocess
 import sys
@@ -7,7 +8,7 @@ import sys
 import pytest
 from filelock import FileLock
 
-from tools import gpu_check
+from tools import gpu_build, gpu_check
 
 from support import ROOT
 
@@ -55,6 +56,19 @@ def test_every_stage_runs_and_is_reported_whatever_came_before(tmp_path, monkeyp
     assert "\nstuck" in (tmp_path / "hangs.log").read_text()
     with FileLock(lock, timeout=60):
         pass
+
+
+@pytest.mark.parametrize("date", [0, 2**33], ids=["1970", "2242"])
+def test_a_build_of_any_date_is_kept_and_reused(date, tmp_path, monkeypatch):
+    monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", "9.0")
+    monkeypatch.setattr(gpu_build, "LIBRARIES", tmp_path / "_lib")
+    library = gpu_build.LIBRARIES / "cuda.so"
+    library.parent.mkdir()
+    library.write_text("kernels")
+    os.utime(library, (date, date))
+    gpu_build.pack(tmp_path / "build.zip")
+    library.unlink()
+    assert gpu_build.unpack(tmp_path / "build.zip") and library.read_text() == "kernels"
 
 
 def test_shards_divide_the_tests():
