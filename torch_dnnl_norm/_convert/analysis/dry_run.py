@@ -14,7 +14,13 @@ from ..._core.activations import Activation
 from ..deriving import derive
 from ..running import norms
 from ..running.callees import TENSOR_METHODS, Callee, describe
-from ..running.purity import SCALARS, is_plain_attribute, is_plain_container, place_of_inherited
+from ..running.purity import (
+    SCALARS,
+    TENSORS,
+    is_plain_attribute,
+    is_plain_container,
+    place_of_inherited,
+)
 from ..running.run import Args, Kwargs, Prepared, Run
 from ..running.values import TensorMethod, Value, fresh, is_owned
 from ..running.waiting import OPERATORS
@@ -109,7 +115,7 @@ class DryRun(Run):
     # In place of what touches tensors or calls the program.
 
     def method(self, x: Any, name: str) -> Any:
-        if name in TENSOR_METHODS and (x is UNKNOWN or type(x) is Value):
+        if name in TENSOR_METHODS and (x is UNKNOWN or type(x) is Value or type(x) in TENSORS):
             return TensorMethod(x, name)
         return self.attribute(self.owner(x, name), name)
 

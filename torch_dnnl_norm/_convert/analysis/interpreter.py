@@ -9,6 +9,7 @@ import contextlib
 import inspect
 import operator
 from collections.abc import Callable, Sequence
+from functools import partial
 from types import FunctionType
 from typing import Any, Protocol
 
@@ -133,9 +134,13 @@ class Frame:
                 for item in items:
                     self._assign(item.optional_vars, UNKNOWN)
                 self._block(body)
-            case ast.Try(body, _, orelse, finalbody):
+            case ast.Try(body, handlers, orelse, finalbody):
                 try:
                     self._block([*body, *orelse])
+                except _Jump as jump:
+                    if jump.kind is not ast.Raise or not handlers:
+                        raise
+                    self._either(*(partial(self._block, handler.body) for handler in handlers))
                 finally:
                     self._block(finalbody)
             case ast.FunctionDef(name, parameters):
