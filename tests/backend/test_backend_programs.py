@@ -13,17 +13,27 @@ from support import programs
 from support.compiling import rewritten
 
 COUNT = int(os.environ.get("DNNL_NORM_PROGRAMS", "36"))
+BATCH = 12  # One program may rightly fuse nothing, but not so many.
 
 
-@pytest.mark.parametrize("number", range(COUNT))
-def test_program_keeps_its_meaning(number, tmp_path):
-    source, calls = programs.generate(number), []
+@pytest.mark.parametrize("first", range(0, COUNT, BATCH))
+def test_programs_fuse_and_keep_their_meaning(first, tmp_path):
+    calls = [[] for _ in range(BATCH)]
+    for number, own_calls in enumerate(calls, first):
+        check_program(number, own_calls, tmp_path)
+    assert sum(map(bool, calls)) >= BATCH * 3 // 4
+    assert sum(any(activation for activation, _ in each) for each in calls) >= BATCH // 4
+    assert any(has_residual for each in calls for _, has_residual in each)
+
+
+def check_program(number, calls, folder):
+    source = programs.generate(number)
     mode = torch.no_grad if number % 5 == 4 else torch.enable_grad
     layout = torch.channels_last if number % 4 == 3 else torch.contiguous_format
 
     def run(wrap):
         torch.compiler.reset()
-        model = programs.build(source, tmp_path).train(number % 3 != 2)
+        model = programs.build(source, folder).train(number % 3 != 2)
         return programs.run(model, wrap(model), mode=mode, layout=layout)
 
     eager = run(lambda model: model)
@@ -39,4 +49,4 @@ def test_program_keeps_its_meaning(number, tmp_path):
         for backend in ("aot_eager", "aot_eager_decomp_partition")
     )
     is_like_stock = found is None or not all(programs.difference(ours, each) for each in stock)
-    assert is_like_stock, f"{found}, in\n\n{source}"
+    assert is_like_stock, f"{found}, in program {number}\n\n{source}"

@@ -299,3 +299,4 @@ def test_in_a_notebook(monkeypatch):
 def test_random_programs_agree_with_their_unconverted_selves(first):
     counts = program_fuzzer.fuzz(range(first, first + 100))
     assert min(counts[kind] for kind in ("activations", "residuals", "overwrites")) > 40
+    assert counts["report rows checked"] > 0.8 * counts["report rows"] > 400

@@ -1,11 +1,11 @@
 """Runs seeded random programs, converted, against their unconverted selves in float64.
 
-To the statements of `programs` it adds control flow, helper methods, child modules and hooks.
+To the statements of `programs` it adds control flow, helper methods, child modules and hooks. It
+also holds each model's `report` to what ran.
 """
 
 import argparse
 import collections
-import contextlib
 import copy
 import random
 import tempfile
@@ -15,7 +15,7 @@ import torch
 
 import torch_dnnl_norm as dn
 
-from support import programs
+from support import programs, report_check
 from support.programs import Value, Writer, activated, activation, add, convolved, normalized
 
 CONDITIONS = [
@@ -162,34 +162,13 @@ STATEMENTS = programs.STATEMENTS | {
     **{branch: 2, conditional_expression: 1, loop: 1.5, layer_list: 1.5, passing: 2, on_focus: 4},
     **{helper_method: 3, child_module: 3, captured: 0.7, comprehension: 0.3, failure: 1, hook: 0.5},
 }
+# Why a run's disagreement with stock may be set aside, and for what share of the runs at most.
+SET_ASIDE = {"corrupt gradients": 0.015, "rounding noise": 0.002}
 MODES = {
     "training": (True, torch.enable_grad),
     "eval": (False, torch.enable_grad),
     "inference": (False, torch.inference_mode),
 }
-
-
-@contextlib.contextmanager
-def counting(counts):
-    """Counts how the norms ran, without a dispatch mode, which would stop overwriting."""
-    values = dn._convert.running.values
-    normalize = values.normalize
-
-    def counted(x, state, epilogue, inplace):
-        output = normalize(x, state, epilogue, inplace)
-        counts.update(
-            norms=1,
-            activations=epilogue.activation is not None,
-            residuals=epilogue.residual is not None,
-            overwrites=output is x,
-        )
-        return output
-
-    values.normalize = counted
-    try:
-        yield
-    finally:
-        values.normalize = normalize
 
 
 def corrupts_its_gradient(stock, outcome, **options):
@@ -225,32 +204,73 @@ def drop_rounding_noise(stock, outcome, **options):
     return dropped
 
 
+def check_report(report, ours, calls, run_stock, counts):
+    """Returns the rows that are untrue."""
+    rows = list(report_check.decided_rows(report, ours, calls))
+    counts.update({"report rows": len(report), "report rows checked": len(rows)})
+    untrue = [row for row, is_true in rows if not is_true]
+    if not untrue:
+        return []
+    with report_check.Broadcasts() as broadcasts:
+        stock = run_stock()
+    keys = {row: report_check.key_of(stock.get_submodule(row.name)) for row in untrue}
+    counts["broadcast residuals"] += sum(key in broadcasts.keys for key in keys.values())
+    return [row for row in untrue if keys[row] not in broadcasts.keys]
+
+
+def check_mode(original, converted, training, options, description, counts):
+    def copied(model):
+        return copy.deepcopy(model).train(training)
+
+    def run_stock():
+        programs.run(stock := copied(original), **options)
+        return stock
+
+    ours = copied(converted)
+    report = dn.report(ours)
+    expected = programs.run(copied(original), **options)
+    with report_check.recording() as calls:
+        actual = programs.run(ours, **options)
+    counts["runs"] += 1
+    for _, activation_name, residual, overwrote in calls:
+        fused = activation_name is not None
+        counts.update(norms=1, activations=fused, residuals=residual, overwrites=overwrote)
+
+    if programs.difference(actual, expected) and corrupts_its_gradient(
+        copied(original), expected, **options
+    ):
+        expected.gradients = {}
+        counts["corrupt gradients"] += 1
+    if programs.difference(actual, expected):
+        counts["rounding noise"] += drop_rounding_noise(copied(original), expected, **options) > 0
+    programs.assert_same(actual, expected, description)
+
+    # A report holds for the present hooks, and for a call that reaches its end.
+    if actual.error is None and "register_forward_hook" not in description:
+        untrue = check_report(report, ours, calls, run_stock, counts)
+        assert not untrue, f"the report is untrue in {untrue}, for\n\n{description}"
+
+
 def check_program(seed, folder, counts):
     source = programs.generate(seed, STATEMENTS)
     layout = random.Random(seed).choice([torch.contiguous_format, torch.channels_last])
     original = programs.build(source, folder)
     converted = dn.convert(copy.deepcopy(original))
-    dn.report(converted)
     for name, (training, mode) in MODES.items():
-        stock, ours = (copy.deepcopy(model).train(training) for model in (original, converted))
-        expected = programs.run(stock, mode=mode, layout=layout)
-        actual = programs.run(ours, mode=mode, layout=layout)
-        if programs.difference(actual, expected):
-            stock = copy.deepcopy(original).train(training)
-            if corrupts_its_gradient(stock, expected, mode=mode, layout=layout):
-                expected.gradients = {}
-        if programs.difference(actual, expected):
-            stock = copy.deepcopy(original).train(training)
-            counts["noise"] += drop_rounding_noise(stock, expected, mode=mode, layout=layout)
-        programs.assert_same(actual, expected, f"# Seed {seed}, {name}, {layout}\n{source}")
+        description = f"# Seed {seed}, {name}, {layout}\n{source}"
+        options = {"mode": mode, "layout": layout}
+        check_mode(original, converted, training, options, description, counts)
 
 
 def fuzz(seeds):
-    """Returns how often a norm ran on our kernels and how, and how many results were noise."""
-    counts = collections.Counter()
-    with tempfile.TemporaryDirectory() as folder, counting(counts):
+    """Prints and returns how the norms ran, how many rows were checked, and what was set aside."""
+    counts = collections.Counter(dict.fromkeys(SET_ASIDE, 0))
+    with tempfile.TemporaryDirectory() as folder:
         for seed in seeds:
             check_program(seed, Path(folder), counts)
+    print(f"{len(seeds)} programs:", ", ".join(f"{n} {kind}" for kind, n in counts.items()))
+    for kind, share in SET_ASIDE.items():
+        assert counts[kind] <= 5 + share * counts["runs"], f"too many runs set aside for {kind}"
     return counts
 
 
@@ -260,7 +280,4 @@ if __name__ == "__main__":
     parser.add_argument("--first", type=int, default=1000, help="the first seed")
     args = parser.parse_args()
     torch.set_num_threads(1)
-    print(
-        f"{args.programs} programs agree:",
-        dict(fuzz(range(args.first, args.first + args.programs))),
-    )
+    fuzz(range(args.first, args.first + args.programs))

@@ -1,0 +1,81 @@
+"""Holds what `report` says without inputs to how a model's norms really ran."""
+
+import contextlib
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+
+import torch_dnnl_norm as dn
+
+
+class Call(NamedTuple):
+    """A norm that ran on our kernels."""
+
+    key: int
+    activation: str | None
+    residual: bool
+    overwrote: bool
+
+
+def key_of(norm):
+    """The same for a layer and for the State of its calls."""
+    return id(norm.running_mean if norm.weight is None else norm.weight)
+
+
+@contextlib.contextmanager
+def recording():
+    """Lists how the norms ran, without a dispatch mode, which would stop overwriting."""
+    calls, values = [], dn._convert.running.values
+    normalize = values.normalize
+
+    def recorded(x, state, epilogue, inplace):
+        output = normalize(x, state, epilogue, inplace)
+        calls.append(
+            Call(key_of(state), epilogue.activation, epilogue.residual is not None, output is x)
+        )
+        return output
+
+    values.normalize = recorded
+    try:
+        yield calls
+    finally:
+        values.normalize = normalize
+
+
+def decided_rows(report, model, calls):
+    """Each row that is not unknown and whose layer ran, and whether the row is true of it."""
+    for row in report:
+        key = key_of(model.get_submodule(row.name))
+        ran = {(call.activation, call.residual) for call in calls if call.key == key}
+        if "unknown" in (row.reason or ""):
+            continue
+        if ran:  # Of a layer's several calls, a row tells of one with an activation, if any.
+            best = {call for call in ran if call[0]} or ran
+            yield row, row.converted and (row.activation, row.residual) in best
+        elif row.activation is not None:
+            yield row, False
+
+
+class Broadcasts(torch.overrides.TorchFunctionMode):
+    """Finds the stock norms to whose output something is added that is broadcast or expanded.
+
+    Without inputs, `report` is documented to take a residual to fit the norm's output.
+    """
+
+    def __init__(self):
+        super().__init__()
+        self.outputs, self.keys = [], set()
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **kwargs or {})
+        if function is F.batch_norm:
+            weight = kwargs["weight"]
+            self.outputs.append((result, id(args[1] if weight is None else weight)))
+        elif function.__name__.strip("_") in ("add", "iadd", "radd"):
+            first, second = (*args, *(kwargs or {}).values())[:2]
+            keys = {key for output, key in self.outputs if output is first or output is second}
+            self.outputs += [(result, key) for key in keys]
+            if getattr(first, "shape", None) != getattr(second, "shape", ()) or 0 in first.stride():
+                self.keys |= keys
+        return result
