@@ -13,6 +13,8 @@ from support.gpu import prepare_gpu
 
 CUDA = ["cuda"] if dn.info().cuda and torch.cuda.is_available() else []
 BACKENDS = [*_library.usable_cpu_isas(), "cuda_emulated", *CUDA]
+# How a skip's reason tells of a missing package or program. The first is importorskip's.
+NOT_INSTALLED = re.compile("could not import|install|nvcc")
 
 
 def pytest_addoption(parser):
@@ -63,6 +65,25 @@ def pytest_runtest_setup(item):
     for marker, needed in (("gpu", "cuda"), ("emulator", "cuda_emulated")):
         if item.get_closest_marker(marker) and needed not in chosen_backends(item.config):
             pytest.skip(f"needs the {needed} backend")
+
+
+def fail_if_not_installed(report):
+    """CI installs everything, so there such a skip would hide a test for good."""
+    if os.environ.get("CI") == "true" and report.skipped and not hasattr(report, "wasxfail"):
+        reason = report.longrepr[2]
+        if NOT_INSTALLED.search(reason):
+            report.outcome, report.longrepr = "failed", f"CI must install this. {reason}"
+    return report
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_runtest_makereport():
+    return fail_if_not_installed((yield))
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_make_collect_report():
+    return fail_if_not_installed((yield))
 
 
 @pytest.fixture(autouse=True)
