@@ -7,12 +7,13 @@ TORCH ?=
 BIN := $(abspath $(VENV))/bin
 # ninja comes from the environment, and ccache is used where the system has it.
 RUN := PATH="$(BIN):/usr/lib/ccache:$$PATH"
-PYTEST := $(RUN) python -m pytest -q
+PYTEST = $(RUN) python -m pytest -q
 # Two workers, each with whole files. Threads that spin while they wait would starve the other.
 WORKERS ?= 2
-PARALLEL_PYTEST := OMP_WAIT_POLICY=passive $(PYTEST) -n $(WORKERS) --dist loadfile
+PARALLEL_PYTEST = OMP_WAIT_POLICY=passive $(PYTEST) -n $(WORKERS) --dist loadfile
 # Python compiles what it imports, which is a small part of what is installed.
 INSTALL := $(BIN)/pip install --quiet --no-compile
+CONDA_CREATE := micromamba create --quiet --yes --override-channels --channel conda-forge
 BUILD := tools/build_libraries.py
 SOURCES := $(shell find csrc -type f) $(BUILD) torch_dnnl_norm/_core/operator_build.py setup.py \
 	pyproject.toml
@@ -20,8 +21,9 @@ CXX_FILES = $(shell find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.cu'
 # Copies the working tree to $(1), to be built another way.
 COPY_TREE = mkdir -p $(1) && git ls-files -co --exclude-standard | tar -cf - -T - | tar -xf - -C $(1)
 
-.PHONY: build demo demo-kernels test bench lint sanitize fuzz test-huge test-portable test-clang \
-	test-install test-concurrency test-onednn test-oldest-torch test-newest-torch
+.PHONY: build demo demo-kernels test bench lint sanitize fuzz fuzz-calls fuzz-programs test-huge \
+	test-portable test-clang test-install test-concurrency test-onednn test-pythons \
+	test-oldest-torch test-newest-torch
 
 build: $(VENV)/.built
 
@@ -30,7 +32,7 @@ $(VENV)/.demo: requirements-demo.txt
 	$(INSTALL) -r requirements-demo.txt $(TORCH)
 	touch $@
 
-$(VENV)/.ready: requirements-dev.txt requirements-demo.txt
+$(VENV)/.ready: $(wildcard requirements-*.txt)
 	$(PYTHON) -m venv $(VENV)
 	$(INSTALL) -r requirements-dev.txt $(TORCH)
 	touch $(VENV)/.demo $@
@@ -83,8 +85,12 @@ sanitize: build
 
 FUZZ_CALLS ?= 100000
 FUZZ_PROGRAMS ?= 20000
-fuzz: build
+fuzz: fuzz-calls fuzz-programs
+
+fuzz-calls: build
 	$(RUN) PYTHONPATH=tests python -m support.fuzzer --calls $(FUZZ_CALLS)
+
+fuzz-programs: build
 	$(RUN) PYTHONPATH=tests python -m support.program_fuzzer --programs $(FUZZ_PROGRAMS)
 
 test-huge: build
@@ -110,12 +116,37 @@ test-concurrency: build
 # The tests' default oneDNN is Intel's wheel of 3.2. This one needs its own libstdc++.
 ONEDNN := $(abspath build/onednn)
 $(ONEDNN)/lib/libdnnl.so:
-	micromamba create --quiet --yes --prefix $(ONEDNN) --override-channels --channel conda-forge \
-		"onednn=3.13.*=omp*"
+	$(CONDA_CREATE) --prefix $(ONEDNN) "onednn=3.13.*=omp*"
 
 test-onednn: build $(ONEDNN)/lib/libdnnl.so
 	DNNL_LIBRARY=$(ONEDNN)/lib/libdnnl.so LD_PRELOAD=$(ONEDNN)/lib/libstdc++.so.6 \
 		$(PYTEST) -k "not cuda" tests/primitives/test_onednn.py
+
+# For a CI machine without a CUDA toolkit.
+build/cuda/bin/nvcc:
+	$(CONDA_CREATE) --prefix $(abspath build/cuda) "cuda-nvcc-impl=13.0.*"
+
+# The converter reads source and bytecode, so it is tested on the oldest and the newest Python.
+PYTHONS ?= 3.10 3.14
+ENVIRONMENTS ?= $(abspath build)
+SITE := lib/python3.??/site-packages
+test-pythons: $(addprefix test-python-,$(PYTHONS))
+
+# Torch's CUDA libraries are the same for every Python, and take 3 GB, so they are linked to. Triton
+# is for GPUs only: its record alone keeps pip from fetching it.
+.PRECIOUS: $(ENVIRONMENTS)/python%/.ready
+$(ENVIRONMENTS)/python%/.ready: requirements-converter.txt | $(VENV)/.ready
+	rm -rf $(@D)
+	$(CONDA_CREATE) --prefix $(@D) python=$* pip
+	cp -al $(wildcard $(addprefix $(VENV)/$(SITE)/,nvidia* triton-*.dist-info)) $(@D)/$(SITE)
+	$(@D)/bin/pip install --quiet --no-compile -r requirements-converter.txt
+	touch $@
+
+# The kernel libraries serve any Python. The first import compiles the operator layer.
+test-python-%: export TORCH_EXTENSIONS_DIR = $(ENVIRONMENTS)/python$*/extensions
+test-python-%: RUN = PATH="$(ENVIRONMENTS)/python$*/bin:$(BIN):$$PATH"
+test-python-%: build $(ENVIRONMENTS)/python%/.ready
+	$(PARALLEL_PYTEST) --backend default tests/convert $(ARGS)
 
 test-oldest-torch:
 	$(call COPY_TREE,build/oldest-torch)

@@ -17,6 +17,7 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: "3.11"
+      # .ci/run takes Python 3.10 and 3.14, nvcc and oneDNN from conda-forge.
       - uses: mamba-org/setup-micromamba@v2
         with:
           init-shell: none
