@@ -27,9 +27,13 @@ inline bool wants_grad(const Tensor& tensor) {
          !c10::InferenceMode::is_enabled();
 }
 
+inline bool has_tangent(const Tensor& tensor) {
+  return tensor.defined() && tensor._fw_grad(0).defined();
+}
+
 // A forward-mode tangent counts, so that autograd refuses it rather than lose it.
 inline bool is_differentiated(const Tensor& tensor) {
-  return wants_grad(tensor) || (tensor.defined() && tensor._fw_grad(0).defined());
+  return wants_grad(tensor) || has_tangent(tensor);
 }
 
 // Whether calls on `tensor` are being written into a graph, which may later run on other tensors.

@@ -6,10 +6,11 @@
 #include <torch/csrc/Exceptions.h>
 #include <torch/csrc/autograd/python_variable.h>
 
+#include "ops/batch_norm/public.h"
+
 namespace {
 
-using at::Tensor;
-using OptionalTensor = std::optional<Tensor>;
+using dnnl_norm::OptionalTensor, dnnl_norm::Tensor;
 
 // No mode, transform, tracer or saved-tensor hook is active.
 bool is_plain_eager() {
@@ -22,7 +23,7 @@ bool read_tensor(PyObject* object, OptionalTensor& tensor) {
   if (object == Py_None) return true;
   if (!THPVariable_CheckExact(object)) return false;
   tensor = THPVariable_Unpack(object);
-  return tensor->layout() == at::kStrided && !tensor->_fw_grad(0).defined();
+  return tensor->layout() == at::kStrided && !tensor->is_nested() && !tensor->_fw_grad(0).defined();
 }
 
 bool read_float(PyObject* object, double& value) {
@@ -78,19 +79,40 @@ PyObject* batch_norm(PyObject*, PyObject* const* args, Py_ssize_t count) {
           .typed<std::tuple<OptionalTensor, Tensor>(
               const Tensor&, const OptionalTensor&, const OptionalTensor&, const OptionalTensor&,
               const OptionalTensor&, bool, double, double, std::optional<std::string_view>, double,
-              const OptionalTensor&, bool, const OptionalTensor&, bool)>();
+              const OptionalTensor&, bool, const OptionalTensor&, bool, bool)>();
   OptionalTensor output;
   {
     const pybind11::gil_scoped_release release;
-    output =
-        std::get<0>(op.call(*input, mean, variance, weight, bias, args[5] == Py_True, momentum, eps,
-                            activation, slope, residual, args[11] == Py_True, counter, cumulative));
+    output = std::get<0>(op.call(*input, mean, variance, weight, bias, args[5] == Py_True, momentum,
+                                 eps, activation, slope, residual, args[11] == Py_True, counter,
+                                 cumulative, false));
   }
   return THPVariable_Wrap(std::move(output ? *output : *input));
   END_HANDLE_TH_ERRORS
 }
 
+// Takes the verdicts, then the arguments of _batch_norm_accepts. Returns None unless it can read
+// them.
+PyObject* accepts(PyObject*, PyObject* const* args, Py_ssize_t count) {
+  HANDLE_TH_ERRORS
+  TORCH_CHECK_TYPE(count == 9, "expected 9 arguments, but got ", count);
+  PyObject* const verdicts = *args++;
+  OptionalTensor input, mean, variance, weight, bias;
+  double momentum = 0, eps;
+  if (!(read_tensor(args[0], input) && input && is_served(*input, verdicts) &&
+        read_tensor(args[1], mean) && read_tensor(args[2], variance) &&
+        read_tensor(args[3], weight) && read_tensor(args[4], bias) && PyBool_Check(args[5]) &&
+        (args[6] == Py_None || read_float(args[6], momentum)) && read_float(args[7], eps))) {
+    Py_RETURN_NONE;
+  }
+  return PyBool_FromLong(dnnl_norm::batch_norm_accepts(*input, mean, variance, weight, bias,
+                                                       args[5] == Py_True, momentum, eps));
+  END_HANDLE_TH_ERRORS
+}
+
 PyMethodDef methods[] = {
+    {"accepts", reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(accepts)), METH_FASTCALL,
+     nullptr},
     {"batch_norm", reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(batch_norm)),
      METH_FASTCALL, nullptr},
     {}};

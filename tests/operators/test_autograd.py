@@ -9,6 +9,7 @@ from torch.utils.checkpoint import checkpoint
 import torch_dnnl_norm as dn
 from torch_dnnl_norm.functional import batch_norm, local_response_norm
 
+from support.layer_checks import saved_bytes
 from support.oracle import ACTIVATIONS, assert_near, channels_last
 
 
@@ -117,13 +118,6 @@ def test_operators_refuse_a_tangent_rather_than_drop_it():
             torch.ops.dnnl_norm.batch_norm(x, None, None, training=True)
         with pytest.raises(RuntimeError):
             torch.ops.dnnl_norm.lrn(x, 3)
-
-
-def saved_bytes(function):
-    sizes = []
-    with torch.autograd.graph.saved_tensors_hooks(lambda t: sizes.append(t.nbytes), lambda _: None):
-        function()
-    return sum(sizes)
 
 
 def test_backward_keeps_the_input_and_a_bit_per_element():

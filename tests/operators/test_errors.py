@@ -117,7 +117,7 @@ def test_overlap_is_what_numpy_says():
     rng, memory, refused = random.Random(0), torch.ones(40), 0
     for _ in range(200):
         mean, var = (memory[rng.randrange(20) :: rng.randint(1, 6)][:3] for _ in range(2))
-        overlaps = np.shares_memory(mean.numpy(), var.numpy())
+        overlaps = np.shares_memory(mean.numpy(), var.numpy()) and not mean.is_set_to(var)
         refused += overlaps
         with pytest.raises(ValueError, match="overlaps") if overlaps else contextlib.nullcontext():
             batch_norm(X, mean, var, training=True)

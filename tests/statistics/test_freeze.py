@@ -13,6 +13,7 @@ from torch.testing import assert_close
 import torch_dnnl_norm as dn
 
 from support.blocks import ADD_RELU, images
+from support.layer_checks import saved_bytes
 from support.model_checks import assert_same_step, compiled_calls, fused_calls
 from support.placements import FUSED, PLACEMENTS, Block, copies, pickled, placed
 
@@ -67,10 +68,8 @@ def test_a_compiled_model_follows_the_setting():
 
 def test_it_keeps_one_bit_per_element_for_backward():
     model = dn.convert(dn.freeze(nn.Sequential(nn.BatchNorm2d(4), nn.ReLU()))).train()
-    x, saved = torch.randn(8, 4, 16, 16, requires_grad=True), []
-    with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t.nbytes), lambda _: x):
-        model(x)
-    assert x.numel() / 8 <= sum(saved) < x.numel() / 4
+    x = torch.randn(8, 4, 16, 16, requires_grad=True)
+    assert x.numel() / 8 <= saved_bytes(lambda: model(x)) < x.numel() / 4
 
 
 def test_unfreeze_restores_only_what_freeze_changed():

@@ -168,6 +168,15 @@ def momentum_of(a):
     return 1 / (a["counter"].item() + 1) if a.get("cumulative") else a["momentum"]
 
 
+def updated(a, written, key, batch):
+    """One tensor that is both running statistics moves twice, as it does for stock."""
+    first = key.replace("variance", "mean").replace("var", "mean")
+    if key == first or not a["one_dummy"]:
+        return a[key].lerp(batch, momentum_of(a))
+    written[first] = written[first].lerp(batch, momentum_of(a))
+    return written[first]
+
+
 def counted(a):
     return {} if a.get("counter") is None else {"counter": a["counter"] + 1}
 
@@ -191,7 +200,7 @@ def expected_forward(name, a, returned):
         mean, variance = a[keys[0]], a[keys[1]]
     elif a[keys[0]] is not None and count:
         for key, batch in zip(keys, [mean, variance * count / (count - 1)], strict=True):
-            written[key] = a[key].lerp(batch, momentum_of(a))
+            written[key] = updated(a, written, key, batch)
     y = activate(a, layer_terms(a, x, mean, variance)[2])
     stats = torch.stack([mean, variance]) if a.get("for_backward") and count else None
     if "output" in a:
@@ -261,8 +270,16 @@ def expected_merge(name, a, returned):
     variance = (counts * (variances + (means - mean) ** 2)).sum(0) / count
     if a["running_mean"] is not None and count > 1:
         for key, batch in ("running_mean", mean), ("running_var", variance * count / (count - 1)):
-            written[key] = a[key].lerp(batch, momentum_of(a))
+            written[key] = updated(a, written, key, batch)
     return [torch.stack([mean, variance]), count], written
+
+
+def expected_answer(name, a, returned):
+    """A yes is a promise that the call succeeds."""
+    if returned[0].numel():
+        arguments = [t.clone() if isinstance(t, torch.Tensor) else t for t in a.values()]
+        torch.ops.dnnl_norm.batch_norm(*arguments)
+    return [], {}
 
 
 def expected_lrn(name, a, returned):
@@ -283,6 +300,8 @@ def check_value(actual, expected, what):
 def run_call(name, call, source):
     """Returns whether the operator accepted the call."""
     before = {k: oracle.exact(v) if isinstance(v, torch.Tensor) else v for k, v in call.items()}
+    pair = [t for k, t in call.items() if k.endswith(("mean", "var", "variance")) and t is not None]
+    before["one_dummy"] = len(pair) == 2 and pair[0].data_ptr() == pair[1].data_ptr()
     if name.lstrip("_").removesuffix("_eager") == "batch_norm" and call["input"] is not None:
         residual = call["residual"]  # The public operator rounds it to the input's dtype.
         before["residual"] = (
@@ -297,6 +316,8 @@ def run_call(name, call, source):
         accepted, returned = True, returned if isinstance(returned, tuple) else (returned,)
         by_argument = {"size": expected_lrn, "rows": expected_merge, "workspace": expected_backward}
         reference = next((by_argument[key] for key in call if key in by_argument), expected_forward)
+        if name == "_batch_norm_accepts":
+            reference, before, accepted = expected_answer, call, returned[0].numel() == 1
         values, written = reference(name, before, returned)
         for index, (actual, expected) in enumerate(zip(returned, values, strict=False)):
             if expected is not None:

@@ -1,5 +1,7 @@
 """Compares one call of a layer, forward and backward, with the oracle."""
 
+import functools
+
 import torch
 import torch.nn.functional as F
 
@@ -101,3 +103,12 @@ def check_lrn(device, shape, dtype, layout, *settings):
     # The gradient is a difference, and rounding goes with the size of its first term.
     floor = (exact(grad) * expected / stock_x).nan_to_num().abs().max().item()
     assert_near(x.grad, stock_x.grad, floor=floor, what="gradient")
+
+
+def saved_bytes(function):
+    """What save_on_cpu would get. A hook of the test's own would not be trusted with everything."""
+    sizes, hooks = [], torch.autograd.graph.save_on_cpu()
+    hooks.pack_hook = functools.wraps(hooks.pack_hook)(lambda t: sizes.append(t.nbytes))
+    with hooks:
+        function()
+    return sum(sizes)

@@ -63,7 +63,8 @@ def takes_any_layout(node: Node) -> bool:
 
 def reads_only_metadata(node: Node) -> bool:
     """Whether `node` asks a tensor for something that depends on neither data nor strides."""
-    return (node.args[1] if target(node) is getattr else target(node)) in _METADATA
+    asked = node.args[1] if target(node) is getattr else target(node)
+    return asked in _METADATA or asked is nodes.ACCEPTS
 
 
 def is_understood(node: Node) -> bool:

@@ -1,11 +1,10 @@
 """Says which stock calls our operators accept, and compute in the same way."""
 
-import math
-
 import torch
 import torch.nn.functional as F
 from torch.fx import Node
 
+from .._batch_norm import ops
 from .._core import devices
 from .._core.checks import FLOAT_DTYPES
 from . import effects, nodes
@@ -20,32 +19,14 @@ def batch_norm(node: Node) -> BatchNormArguments | None:
     input, output = tensor(call.input), tensor(node)
     if input is None or output is None or not _has_kernels(input) or output.dtype != input.dtype:
         return None
-    if not (isinstance(call.training, bool) and is_number(call.momentum)):
+    if not (isinstance(call.training, bool) and is_number(call.momentum) and is_number(call.eps)):
         return None
-    # torch.batch_norm has none of the limits that our operator shares with F.batch_norm.
-    if not is_number(call.eps, lambda eps: eps > 0 if call.training else eps >= 0):
+    if any(each is not None and tensor(each) is None for each in call[1:5]):
         return None
-    if call.training and input.size(0) * math.prod(input.shape[2:]) == 1:
+    if not ops.accepts(input, *map(nodes.example, call[1:])):
         return None
-    return call if _accepts_vectors(call, input) else None
-
-
-def _accepts_vectors(call: BatchNormArguments, input: torch.Tensor) -> bool:
-    statistics = [each for each in (call.running_mean, call.running_var) if each is not None]
-    parameters = [each for each in (call.weight, call.bias) if each is not None]
-    dtypes = input.dtype, torch.promote_types(input.dtype, torch.float32)
-    for node in (*statistics, *parameters):
-        vector = tensor(node)
-        if vector is None or vector.dtype not in dtypes or vector.device != input.device:
-            return False
-        if vector.dim() != 1 or vector.size(0) != input.size(1):
-            return False
-        if node in statistics and (vector.requires_grad or vector.stride(0) == 0):
-            return False
-    if not (call.training and statistics):
-        return len(statistics) == (0 if call.training else 2)
-    updated = effects.memories(statistics)
-    return len(updated) == 2 and updated.isdisjoint(effects.memories([call.input, *parameters]))
+    updated = effects.memories(call[1:3] if call.training else [])
+    return call if updated.isdisjoint(effects.memories([call.input, *call[3:5]])) else None
 
 
 def lrn(node: Node) -> LrnArguments | None:

@@ -10,10 +10,11 @@ from torch import Tensor
 from torch.fx import Node
 from torch.fx.node import Argument, Target
 
-from .._batch_norm.ops import PUBLIC as BATCH_NORM
+from .._batch_norm import ops
 from .._core import activations, torch_private
 from .._lrn.ops import PUBLIC as LRN
 
+BATCH_NORM, ACCEPTS = ops.PUBLIC, ops.ACCEPTS
 OUR_BATCH_NORM = (BATCH_NORM.default, BATCH_NORM)
 OUR_LRN = (LRN.default, LRN)
 _ADDS = (operator.add, operator.iadd, torch.add, "add", "add_")

@@ -1,16 +1,36 @@
 """One differentiable BatchNorm call, on the kernels or on the reference."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from .._core import checks
 from .._core.activations import check_activation
-from .._core.routing import uses_kernels
+from .._core.routing import has_kernels, is_transformed, uses_kernels
 from . import ops, reference
 from .arguments import Epilogue, State
-from .observer import current_observer
+from .observer import are_hooks_exact, current_observer
 from .state import run_counted
+
+_NUMBERS = (float, int)
+
+
+def accepts(input: Any, state: State) -> bool:
+    """Whether the kernels would take this call, and not raise. It runs and changes nothing."""
+    mean, var, weight, bias, training, momentum, eps, _ = state
+    if not is_dynamo_compiling():
+        answer = ops.try_accepts(input, mean, var, weight, bias, training, momentum, eps)
+        if answer is not None:
+            return answer
+    momentum = 0.0 if momentum is None else momentum
+    return (
+        (has_kernels(input, mean, var, weight, bias) and not input.is_nested)
+        and (type(training) is bool and type(momentum) in _NUMBERS and type(eps) in _NUMBERS)
+        and not is_transformed()
+        and ops.accepts(input, mean, var, weight, bias, training, momentum, eps)
+    )
 
 
 def normalize(input: Tensor, state: State, epilogue: Epilogue, inplace: bool = False) -> Tensor:
@@ -44,13 +64,16 @@ def _normalize(input: Tensor, state: State, epilogue: Epilogue, inplace: bool) -
         return reference.batch_norm(
             input, mean, var, weight, bias, training, momentum, eps, *epilogue
         )
-    if (observer := current_observer()) is not None:
-        output, stats = ops.batch_norm_eager(input, state, epilogue, inplace=inplace)
+    exact_hooks = bool(are_hooks_exact())
+    observer = current_observer()
+    if observer is None and (torch.compiler.is_compiling() or not (inplace or exact_hooks)):
+        return ops.batch_norm(input, state, epilogue)
+    output, stats = ops.batch_norm_eager(
+        input, state, epilogue, inplace=inplace, exact_hooks=exact_hooks
+    )
+    if observer is not None:
         observer.offer(output, input, stats, ops.Transform(weight, bias, eps, epilogue))
-        return output
-    if inplace and not torch.compiler.is_compiling():
-        return ops.batch_norm_eager(input, state, epilogue, inplace=True)[0]
-    return ops.batch_norm(input, state, epilogue)
+    return output
 
 
 def check_tensors(input: Tensor, state: State, residual: Tensor | None) -> None:

@@ -8,7 +8,7 @@ from torch import Tensor
 from .._core import checks
 from .._core.activations import Activation, check_activation
 from .._core.routing import uses_kernels
-from . import function, ops, reference
+from . import function, node, ops, reference
 from .arguments import Epilogue, State
 from .observer import current_observer
 from .state import count_batch
@@ -131,24 +131,24 @@ class _Masked(torch.autograd.Function):
         else:
             output, row = ops.apply(input, given, transform).output, given.new_empty(0)
         ctx.mark_non_differentiable(row)
-        ctx.settings = given is not None, eps, activation, slope
-        reads_input = given is None or (weight is not None and weight.requires_grad)
-        kept = (
-            (input, bias, residual) if activation else (input if reads_input else None, None, None)
-        )
-        ctx.save_for_backward(*kept, weight, mask, row if given is None else given)
+        ctx.frozen, ctx.dtype = given is not None, input.dtype
+        reads_input = given is None or activation or (weight is not None and weight.requires_grad)
+        stats = _stats_in(row) if given is None else given
+        node.save(ctx, ops.Saved(input if reads_input else None, stats, None, transform))
         return output, row
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
-        input, bias, residual, weight, mask, stats = ctx.saved_tensors
-        frozen, eps, activation, slope = ctx.settings
-        transform = ops.Transform(weight, bias, eps, Epilogue(residual, activation, slope), mask)
-        saved = ops.Saved(input, stats if frozen else _stats_in(stats), None, transform)
-        wanted = ops.Wanted(*ctx.needs_input_grad[:4])
+    def backward(ctx: Any, grad: Tensor | None, _: Tensor | None) -> tuple[Tensor | None, ...]:
+        saved, wanted = node.load(ctx, ctx.dtype)[0], ops.Wanted(*ctx.needs_input_grad[:4])
         run = _differentiable_backward if torch.is_grad_enabled() else ops.backward
-        grads = run(grad, saved, wanted, frozen=frozen)
-        return *[grads[i] if wanted[i] else None for i in range(4)], None, None, None, None, None
+
+        def gradients(grad: Tensor | None) -> list[Tensor | None]:
+            if grad is None:
+                return [None] * 4
+            grads = run(grad, saved, wanted, frozen=ctx.frozen)
+            return [grads[i] if wanted[i] else None for i in range(4)]
+
+        return *node.with_tangents(gradients, grad), None, None, None, None, None
 
 
 def _differentiable_backward(

@@ -6,11 +6,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .._core.library import ops, short_cut
+from .._core.library import ops, short_check, short_cut
 from .._core.routing import uses_kernels
 from .arguments import Epilogue, State
 
-PUBLIC = ops.batch_norm
+PUBLIC, ACCEPTS = ops.batch_norm, ops._batch_norm_accepts.default
 
 
 class Transform(NamedTuple):
@@ -83,6 +83,13 @@ class RankSums(NamedTuple):
 # Takes the arguments of `functional.batch_norm` in order, then a counter for the kernels to
 # advance. Gives None unless the call is ordinary.
 try_ordinary_call = short_cut
+# Takes the input and the first seven of a State. Gives None unless they have the usual types.
+try_accepts = short_check
+
+
+def accepts(input: Tensor, *state: object) -> bool:
+    """The same answer from an operator, which fake tensors can be put to."""
+    return ACCEPTS(input, *state).numel() == 1
 
 
 def batch_norm(input: Tensor, state: State, epilogue: Epilogue) -> Tensor:
@@ -91,12 +98,12 @@ def batch_norm(input: Tensor, state: State, epilogue: Epilogue) -> Tensor:
 
 
 def batch_norm_eager(
-    input: Tensor, state: State, epilogue: Epilogue, *, inplace: bool
+    input: Tensor, state: State, epilogue: Epilogue, *, inplace: bool, exact_hooks: bool
 ) -> tuple[Tensor, Tensor]:
     """As `batch_norm`, but it cannot be traced. Returns the output and the stats."""
     residual, activation, slope = epilogue
     arguments = *state[:7], activation, slope, residual, inplace
-    output, stats = ops._batch_norm_eager.default(input, *arguments)
+    output, stats = ops._batch_norm_eager.default(input, *arguments, exact_hooks=exact_hooks)
     return input if output is None else output, stats
 
 

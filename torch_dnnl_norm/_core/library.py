@@ -6,7 +6,7 @@ import importlib.util
 import sys
 from collections.abc import Callable
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -81,13 +81,13 @@ def _use_cuda_kernels() -> str | None:
     return None
 
 
-def _load_short_cut() -> Callable[..., torch.Tensor | None]:
-    """The function in csrc/python. A build without Python's headers lacks it, and declines all."""
+def _load_short_cut(name: str) -> Callable[..., Any]:
+    """A function in csrc/python. A build without Python's headers lacks it, and declines all."""
     if not hasattr(_operators, "PyInit_eager"):
         return lambda *arguments: None
     spec = importlib.util.spec_from_file_location(f"{__package__}.eager", _operators._name)
     assert spec is not None
-    return importlib.util.module_from_spec(spec).batch_norm
+    return functools.partial(getattr(importlib.util.module_from_spec(spec), name), VERDICTS)
 
 
 def info() -> Info:
@@ -107,4 +107,4 @@ ops = torch.ops.dnnl_norm
 # Whether the kernels serve each device that has been used, by its index. devices.py fills it in.
 CPU_INDEX = -1
 VERDICTS = {CPU_INDEX: True}
-short_cut = functools.partial(_load_short_cut(), VERDICTS)
+short_cut, short_check = _load_short_cut("batch_norm"), _load_short_cut("accepts")

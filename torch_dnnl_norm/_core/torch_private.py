@@ -31,6 +31,7 @@ _NAMES = {
     "allows_saved_hooks": ("torch._C:_autograd._saved_tensors_hooks_is_enabled", "recompute"),
     "current_backward_pass": ("torch._C:_current_graph_task_id", "recompute and guards"),
     "after_backward": ("torch.autograd:Variable._execution_engine.queue_callback", "recompute"),
+    "keeps_graph": ("torch._C:_autograd._get_current_graph_task_keep_graph", "SyncBatchNorm"),
     "has_storage": ("torch._C:_has_storage", "recompute"),
     "traceable_assert": ("torch:_assert", "torch.fx"),
     "assert_async": ("torch:_assert_async", "SyncBatchNorm"),

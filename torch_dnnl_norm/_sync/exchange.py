@@ -64,6 +64,12 @@ def total(local: Tensor, peers: Peers) -> Tensor:
     return add_rows(gather(local, peers)).view(local.shape)
 
 
+def total_of_others(like: Tensor, peers: Peers) -> Tensor | None:
+    """`total` for a rank that has nothing to add. None if no rank has."""
+    rows = gather(torch.full_like(like, -0.0), peers)  # No sum that starts from 0 gives that.
+    return None if ((rows == 0) & rows.signbit()).all() else add_rows(rows).view(like.shape)
+
+
 def report_failure(channels: int, device: torch.device, peers: Peers) -> None:
     """Takes this rank's turn in forward's `gather`, which then gives the others a count of NaN."""
     gather(torch.full((1 + 2 * channels,), math.nan, dtype=torch.float64, device=device), peers)

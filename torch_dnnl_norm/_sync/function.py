@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._batch_norm import ops
+from .._batch_norm import node, ops
 from .._batch_norm.arguments import Epilogue
 from .._batch_norm.reference import only_where, widen
 from .._core.activations import GATED, Activation
@@ -65,25 +65,33 @@ class Normalize(torch.autograd.Function):
         ctx.dtypes = [None if t is None else t.dtype for t in (input, weight, bias, residual)]
         # Backward is quickest in forward's layout, which a saved-tensor hook may not give back.
         ctx.strides = [] if torch.compiler.is_compiling() else list(output.stride())
-        if settings.activation is None or workspace is not None:
-            bias = residual = None
-        ctx.save_for_backward(input, stats, workspace, weight, bias, residual, mask, count)
+        transform = settings.transform(weight, bias, residual, mask)
+        node.save(ctx, ops.Saved(input, stats, workspace, transform), count)
         return output
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        input, stats, workspace, weight, bias, residual, mask, count = ctx.saved_tensors
-        transform = ctx.settings.transform(weight, bias, residual, mask)
-        saved = ops.Saved(input, stats, workspace, transform)
-        # The collective runs whatever this rank wants: another may want its input's gradient.
-        fused = ctx.settings.on_kernels and not torch.is_grad_enabled()
-        run = _on_kernels if fused else _on_reference
-        grads = run(ctx, grad, input, saved, count)
-        wanted = [
-            grads[index].to(dtype) if ctx.needs_input_grad[index] else None
-            for index, dtype in enumerate(ctx.dtypes)
-        ]
-        return *wanted, None, None, None, None
+    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
+        saved, count = node.load(ctx, ctx.dtypes[0])
+        grads = node.with_tangents(lambda each: _gradients(ctx, each, saved, count), grad)
+        return *grads, None, None, None, None
+
+
+def _gradients(
+    ctx: Any, grad: Tensor | None, saved: ops.Saved, count: Tensor
+) -> list[Tensor | None]:
+    """The collective runs whatever this rank has or wants: it shares its statistics with others."""
+    input, wanted, totals = saved.input, list(ctx.needs_input_grad[:4]), None
+    assert input is not None
+    if grad is None:
+        totals = exchange.total_of_others(saved.stats, ctx.settings.peers)
+        if totals is None:
+            return [None] * 4
+        grad, wanted[1:] = torch.zeros_like(input), [False] * 3
+    if ctx.settings.on_kernels and totals is None and not torch.is_grad_enabled():
+        grads = _on_kernels(ctx, grad, input, saved, count)
+    else:
+        grads = _on_reference(ctx, grad, input, saved, count, totals)
+    return [grads[i].to(dtype) if wanted[i] else None for i, dtype in enumerate(ctx.dtypes)]
 
 
 def _on_kernels(
@@ -103,7 +111,7 @@ def _on_kernels(
 
 
 def _on_reference(
-    ctx: Any, grad: Tensor, input: Tensor, saved: ops.Saved, count: Tensor
+    ctx: Any, grad: Tensor, input: Tensor, saved: ops.Saved, count: Tensor, totals: Tensor | None
 ) -> ops.Gradients:
     weight, bias, eps, epilogue, mask = saved.transform
     peers, stats, count = ctx.settings.peers, saved.stats, count.clamp(min=1)
@@ -114,10 +122,10 @@ def _on_reference(
     if saved.workspace is not None:
         closed = g * epilogue.slope if epilogue.activation == "leaky_relu" else 0
         g = torch.where(_open_gates(ctx, grad, saved), g, closed)
-    elif epilogue.activation is not None:
+    elif epilogue.activation is not None and torch.is_grad_enabled():  # Else `g` is all zeros.
         z = reference.preactivation(xhat, weight, bias, epilogue.residual, mask)
         g = reference.activation_gradient(g, z, epilogue)
-    grad_input, sums = reference.gradients(g, xhat, invstd, weight, count, peers)
+    grad_input, sums = reference.gradients(g, xhat, invstd, weight, count, peers, totals)
     return ops.Gradients(only_where(grad_input, mask), sums[1], sums[0], g)
 
 

@@ -100,11 +100,18 @@ def differentiable_stats(
 
 
 def gradients(
-    g: Tensor, xhat: Tensor, invstd: Tensor, weight: Tensor | None, count: Tensor, peers: Peers
+    g: Tensor,
+    xhat: Tensor,
+    invstd: Tensor,
+    weight: Tensor | None,
+    count: Tensor,
+    peers: Peers,
+    totals: Tensor | None,
 ) -> tuple[Tensor, Tensor]:
-    """The input's gradient, and this rank's sums of g and of g * xhat."""
+    """The input's gradient, and this rank's sums of g and of g * xhat. `totals` are all ranks'."""
     sums = torch.stack([_channel_sums(g), _channel_sums(g * xhat)])
-    recording = torch.is_grad_enabled()
-    means = (_Total.apply(sums, peers, None) if recording else exchange.total(sums, peers)) / count
+    if torch.is_grad_enabled():
+        totals = _Total.apply(sums, peers, totals)
+    means = (exchange.total(sums, peers) if totals is None else totals) / count
     scale = invstd if weight is None else invstd * weight
     return (g - spread(means[0], g) - xhat * spread(means[1], g)) * spread(scale, g), sums

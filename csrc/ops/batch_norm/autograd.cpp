@@ -1,5 +1,7 @@
 #include "ops/batch_norm/autograd.h"
 
+#include <ATen/SavedTensorHooks.h>
+#include <ATen/TensorOperators.h>
 #include <ATen/ops/empty.h>
 #include <torch/csrc/autograd/custom_function.h>
 #include <torch/library.h>
@@ -44,12 +46,25 @@ std::tuple<Tensor, Tensor, Tensor> run_forward(const Tensor& input, const Option
                                            s.slope, for_backward);
 }
 
+Tensor copy_of(const OptionalTensor& vector) {
+  return or_undefined(vector).defined() ? vector->clone() : Tensor();
+}
+
+// The values of `copy`, with the derivative of `original`.
+Tensor reattached(const Tensor& copy, const Tensor& original) {
+  return wants_grad(original) ? copy + (original - original.detach()) : copy;
+}
+
 class BatchNormFunction : public torch::autograd::Function<BatchNormFunction> {
   // These share one entry of saved_data, because each entry adds to the cost of a small call.
   struct Flags {
     Activation activation;
-    bool frozen, has_bias, has_residual, unused;
+    bool frozen, has_bias, has_residual, hides;
   };
+
+  // The saved tensors. From kStats on they are our own, and a hook that compresses what it gets
+  // would ruin them, so only hooks that are known to be exact get those.
+  enum Slot { kInput, kWeight, kResidual, kStats, kWorkspace, kWeightCopy, kBiasCopy };
 
  public:
   static constexpr bool is_traceable = true;
@@ -61,15 +76,25 @@ class BatchNormFunction : public torch::autograd::Function<BatchNormFunction> {
     std::tie(output, results->stats, results->workspace) =
         run_forward(input, weight, bias, residual, s, true);
     if (s.inplace) ctx->mark_dirty({input});
+    ctx->set_materialize_grads(false);
     const bool smooth = is_smooth(s.activation), gated = is_gated(s.activation);
-    ctx->save_for_backward({keep_input ? input : Tensor(), or_undefined(weight),
-                            smooth ? or_undefined(bias) : Tensor(),
-                            smooth ? or_undefined(residual) : Tensor(), results->stats,
-                            gated ? results->workspace : Tensor()});
+    variable_list kept{keep_input ? input : Tensor(), or_undefined(weight),
+                       smooth ? or_undefined(residual) : Tensor(), results->stats,
+                       gated ? results->workspace : Tensor()};
     auto& data = ctx->saved_data;
+    if (smooth) {  // Its argument must be rebuilt as it was, whatever happens to the parameters.
+      kept.insert(kept.end(), {copy_of(weight), copy_of(bias)});
+      if (or_undefined(bias).defined() && bias->requires_grad()) data["bias"] = *bias;
+    }
+    const bool hides = !s.exact_hooks && at::SavedTensorDefaultHooks::get_hooks();
+    if (hides) {
+      data["hidden"] = variable_list(kept.begin() + kStats, kept.end());
+      kept.resize(kStats);
+    }
+    ctx->save_for_backward(std::move(kept));
     data["eps"] = s.eps;
     data["flags"] = bit_cast<int64_t>(Flags{s.activation, !s.training, or_undefined(bias).defined(),
-                                            or_undefined(residual).defined()});
+                                            or_undefined(residual).defined(), hides});
     if (leaks(s.activation)) data["slope"] = s.slope;
     // Whatever layout a hook gives the input, backward then seldom has to reorder the workspace.
     if (gated && !is_traced(output)) data["strides"] = output.strides();
@@ -77,13 +102,30 @@ class BatchNormFunction : public torch::autograd::Function<BatchNormFunction> {
   }
 
   static variable_list backward(AutogradContext* ctx, const variable_list& grads) {
-    const variable_list t = ctx->get_saved_variables();
-    const auto& data = ctx->saved_data;
+    const Tensor& grad = grads[0];
+    if (!grad.defined()) return variable_list(7);
+    variable_list t = ctx->get_saved_variables();
+    auto& data = ctx->saved_data;
     const auto flags = bit_cast<Flags>(data.at("flags").toInt());
+    if (flags.hides) {
+      for (Tensor& each : data.at("hidden").toTensorVector()) t.push_back(std::move(each));
+      if (!torch::autograd::get_current_graph_task_keep_graph()) data.erase("hidden");
+    }
+    for (Tensor* full : {&t[kInput], &t[kResidual]}) {  // A hook may have cast them.
+      if (full->defined() && full->dtype() != grad.dtype()) *full = full->type_as(grad);
+    }
+    Tensor bias;
+    if (is_smooth(flags.activation)) {
+      const auto original = data.find("bias");
+      bias =
+          reattached(t[kBiasCopy], original == data.end() ? Tensor() : original->second.toTensor());
+      t[kWeight] = reattached(t[kWeightCopy], t[kWeight]);
+    }
     const auto strides = data.find("strides");
     const double eps = data.at("eps").toDouble();
     const double slope = leaks(flags.activation) ? data.at("slope").toDouble() : 0;
-    Saved saved{t[0], t[1], t[2], t[3], t[4], t[5], eps, slope, flags.activation, flags.frozen};
+    Saved saved{t[kInput],     t[kWeight], bias,  t[kResidual],     t[kStats],
+                t[kWorkspace], eps,        slope, flags.activation, flags.frozen};
     if (strides != data.end()) saved.strides = strides->second.toIntVector();
 
     // Autograd numbers only the arguments that were present.
@@ -91,10 +133,9 @@ class BatchNormFunction : public torch::autograd::Function<BatchNormFunction> {
     size_t edge = 0;
     for (bool& flag : wanted) flag = flag && ctx->needs_input_grad(edge++);
 
-    variable_list result =
-        c10::GradMode::is_enabled()
-            ? saved.differentiable_gradients(grads[0])
-            : saved.gradients(grads[0], wanted, can_overwrite_gradient(grads[0]));
+    variable_list result = c10::GradMode::is_enabled() || has_tangent(grad)
+                               ? saved.differentiable_gradients(grad)
+                               : saved.gradients(grad, wanted, can_overwrite_gradient(grad));
     for (size_t index = 0; index < wanted.size(); ++index) {
       if (!wanted[index]) result[index] = Tensor();
     }
@@ -172,7 +213,7 @@ ForwardResults differentiable_forward(const Tensor& input, const OptionalTensor&
   }
   for (const Tensor* tensor :
        {&input, &or_undefined(weight), &or_undefined(bias), &or_undefined(residual)}) {
-    TORCH_CHECK_NOT_IMPLEMENTED(!tensor->defined() || !tensor->_fw_grad(0).defined(),
+    TORCH_CHECK_NOT_IMPLEMENTED(!has_tangent(*tensor),
                                 "expected no forward-mode tangent: for those, call "
                                 "torch_dnnl_norm.functional.batch_norm");
   }

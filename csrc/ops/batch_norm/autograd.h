@@ -15,6 +15,7 @@ struct Settings {
   bool inplace = false;             // Permits overwriting the input.
   const Tensor* counter = nullptr;  // To advance, with the running statistics.
   bool cumulative = false;          // The counter gives the momentum.
+  bool exact_hooks = false;         // The saved-tensor hooks give back the values that they get.
 };
 
 struct ForwardResults {

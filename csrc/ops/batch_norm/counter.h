@@ -1,9 +1,19 @@
-// A layer's num_batches_tracked, as an argument of the operators that advance it.
+// A layer's running statistics and num_batches_tracked, as arguments that operators update.
 #pragma once
 
 #include "ops/kernel_arguments.h"
+#include "ops/overlap.h"
 
 namespace dnnl_norm {
+
+// Programs that want no running statistics pass one dummy tensor as both, and stock allows that.
+inline void check_running_pair(const Tensor& mean, const Tensor& variance) {
+  if (mean.const_data_ptr() == variance.const_data_ptr() && mean.stride(0) == variance.stride(0) &&
+      mean.dtype() == variance.dtype()) {
+    return;
+  }
+  check_disjoint(mean, "running_mean", variance, "running_var");
+}
 
 inline void check_counter(const Tensor& counter, bool cumulative, const Tensor& reference) {
   TORCH_CHECK_VALUE(counter.defined() || !cumulative,

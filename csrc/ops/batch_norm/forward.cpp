@@ -4,6 +4,7 @@
 #include "ops/batch_norm/counter.h"
 #include "ops/batch_norm/operators.h"
 #include "ops/context.h"
+#include "ops/dispatch.h"
 #include "ops/kernel_arguments.h"
 #include "ops/overlap.h"
 #include "ops/registration.h"
@@ -47,12 +48,16 @@ struct Forward {
                                  input.options().dtype(at::kByte));
   }
 
-  void check_running(const Tensor& running, const char* name, const Tensor& x,
-                     const Tensor& addend) const {
-    check_writable_vector(running, name);
-    transform.check_apart_from(running, name);
-    check_disjoint(running, name, x, "input");
-    check_disjoint(running, name, addend, "residual");
+  // `x` and `addend` are what the kernels will read as the input and the residual.
+  void check_running(const Tensor& x, const Tensor& addend) const {
+    for (const auto& [running, name] :
+         {std::pair{&mean, "running_mean"}, {&variance, "running_var"}}) {
+      check_writable_vector(*running, name);
+      transform.check_apart_from(*running, name);
+      check_disjoint(*running, name, x, "input");
+      check_disjoint(*running, name, addend, "residual");
+    }
+    check_running_pair(mean, variance);
   }
 
   void run(const Layout& preferred, bool output_is_new) {
@@ -86,9 +91,7 @@ struct Forward {
     if (momentum) {
       TORCH_CHECK_VALUE(args.shape.per_channel() > 1, "Expected more than 1 value per channel ",
                         "when training, got input size ", input.sizes());
-      check_running(mean, "running_mean", x, addend);
-      check_running(variance, "running_var", x, addend);
-      check_disjoint(mean, "running_mean", variance, "running_var");
+      check_running(x, addend);
       begin_updating(mean);
       begin_updating(variance);
       args.momentum = *momentum;
@@ -163,6 +166,28 @@ std::tuple<Tensor, Tensor> batch_norm_apply(const Tensor& input, const Tensor& s
 }
 
 }  // namespace
+
+void check_forward(const Tensor& input, const Tensor& mean, const Tensor& variance,
+                   std::optional<double> momentum, const Transform& transform) {
+  const Forward call{input, mean, variance, momentum, transform, false};
+  call.check();
+  if (is_traced(input)) {  // It has no addresses, and a compiler orders writes by whole storages.
+    if (!momentum) return;
+    for (const Tensor* running : {&mean, &variance}) {
+      TORCH_CHECK_VALUE(!TORCH_GUARD_OR_FALSE(running->sym_stride(0).sym_eq(0)),
+                        "expected the running statistics not to be expanded");
+      for (const Tensor* other : {&input, &transform.weight, &transform.bias, &mean}) {
+        TORCH_CHECK_VALUE(other == running || !other->defined() || !other->is_alias_of(*running),
+                          "expected the running statistics to have storages of their own");
+      }
+    }
+    return;
+  }
+  for (const Tensor* each : {&input, &mean, &variance, &transform.weight, &transform.bias}) {
+    check_storage(*each, "an argument");
+  }
+  if (momentum) call.check_running(input.is_non_overlapping_and_dense() ? input : Tensor(), {});
+}
 
 std::tuple<Tensor, Tensor, Tensor> batch_norm_forward(
     const Tensor& input, const OptionalTensor& mean, const OptionalTensor& variance,

@@ -46,7 +46,7 @@ std::tuple<Tensor, Tensor, Tensor> batch_norm_merge(const Tensor& rows,
   if (mean.defined()) {
     check_running(mean, "running_mean", rows, args.channels);
     check_running(variance, "running_var", rows, args.channels);
-    check_disjoint(mean, "running_mean", variance, "running_var");
+    check_running_pair(mean, variance);
     begin_updating(mean);
     begin_updating(variance);
   }

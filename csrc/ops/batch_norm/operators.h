@@ -11,6 +11,10 @@
 
 namespace dnnl_norm {
 
+// Raises what forward would, and runs nothing. With a momentum, the statistics are running ones.
+void check_forward(const Tensor& input, const Tensor& mean, const Tensor& variance,
+                   std::optional<double> momentum, const Transform& transform);
+
 std::tuple<Tensor, Tensor, Tensor> batch_norm_forward(
     const Tensor& input, const OptionalTensor& mean, const OptionalTensor& variance,
     const OptionalTensor& weight, const OptionalTensor& bias, const OptionalTensor& residual,

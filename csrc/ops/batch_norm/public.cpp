@@ -1,5 +1,10 @@
 // The public batch_norm operator, and its form for eager mode.
+#include "ops/batch_norm/public.h"
+
+#include <ATen/ops/empty.h>
+
 #include "ops/batch_norm/autograd.h"
+#include "ops/batch_norm/operators.h"
 #include "ops/checks.h"
 #include "ops/dispatch.h"
 #include "ops/registration.h"
@@ -50,10 +55,11 @@ ForwardResults checked_forward(const Tensor& input, const OptionalTensor& runnin
                                const OptionalTensor& any_bias, bool training, double momentum,
                                double eps, ActivationName activation, double slope,
                                const OptionalTensor& any_residual, bool inplace,
-                               const Tensor* counter = nullptr, bool cumulative = false) {
+                               const Tensor* counter = nullptr, bool cumulative = false,
+                               bool exact_hooks = false) {
   const Settings s{
-      running_mean, running_var, training, momentum,  eps, parse_activation(activation),
-      slope,        inplace,     counter,  cumulative};
+      running_mean, running_var, training, momentum,   eps,        parse_activation(activation),
+      slope,        inplace,     counter,  cumulative, exact_hooks};
   const OptionalTensor weight = flat(any_weight), bias = flat(any_bias);
   check_call(input, weight, bias, s);
   OptionalTensor residual = or_none(or_undefined(any_residual));
@@ -78,18 +84,43 @@ std::tuple<OptionalTensor, Tensor> batch_norm_eager(
     const Tensor& input, const OptionalTensor& running_mean, const OptionalTensor& running_var,
     const OptionalTensor& weight, const OptionalTensor& bias, bool training, double momentum,
     double eps, ActivationName activation, double slope, const OptionalTensor& residual,
-    bool inplace, const OptionalTensor& counter, bool cumulative) {
+    bool inplace, const OptionalTensor& counter, bool cumulative, bool exact_hooks) {
   const bool counts = or_undefined(counter).defined();
   TORCH_CHECK_VALUE(counts ? training : !cumulative,
                     "expected a counter only in training, and one for a cumulative average");
   ForwardResults results = checked_forward(input, running_mean, running_var, weight, bias, training,
                                            momentum, eps, activation, slope, residual, inplace,
-                                           counts ? &*counter : nullptr, cumulative);
+                                           counts ? &*counter : nullptr, cumulative, exact_hooks);
   if (results.output.is_same(input)) return {std::nullopt, std::move(results.stats)};
   return {std::move(results.output), std::move(results.stats)};
 }
 
+Tensor accepts_as_length(const Tensor& input, const OptionalTensor& running_mean,
+                         const OptionalTensor& running_var, const OptionalTensor& weight,
+                         const OptionalTensor& bias, bool training, double momentum, double eps) {
+  TORCH_CHECK(input.defined(), "expected input to be a tensor, but got None");
+  return at::empty(
+      {batch_norm_accepts(input, running_mean, running_var, weight, bias, training, momentum, eps)},
+      input.options());
+}
+
 }  // namespace
+
+bool batch_norm_accepts(const Tensor& input, const OptionalTensor& running_mean,
+                        const OptionalTensor& running_var, const OptionalTensor& weight,
+                        const OptionalTensor& bias, bool training, double momentum, double eps) {
+  try {
+    check_call(input, weight, bias, {running_mean, running_var, training, momentum, eps});
+    const Tensor& mean = or_undefined(running_mean);
+    check_forward(input, mean, or_undefined(running_var),
+                  training && mean.defined() ? std::optional(momentum) : std::nullopt,
+                  {weight, bias, std::nullopt, eps, std::nullopt, 0});
+    return std::isfinite(momentum) && std::isfinite(eps) &&
+           !TORCH_GUARD_OR_FALSE(input.sym_numel().sym_eq(0));
+  } catch (const c10::Error&) {  // Rare, and so the operator's own checks can be the only ones.
+    return false;
+  }
+}
 
 TORCH_LIBRARY_FRAGMENT(dnnl_norm, m) {
   const std::string arguments =
@@ -100,14 +131,20 @@ TORCH_LIBRARY_FRAGMENT(dnnl_norm, m) {
   // Returns the output, or None if it has overwritten the input, and the stats.
   define(m,
          "_batch_norm_eager(Tensor(c!) input, " + arguments +
-             ", bool inplace=False, Tensor(d!)? counter=None, bool cumulative=False) -> (Tensor?, "
-             "Tensor)",
+             ", bool inplace=False, Tensor(d!)? counter=None, bool cumulative=False, "
+             "bool exact_hooks=False) -> (Tensor?, Tensor)",
          Use::kEagerOnly);
+  // The answer is the result's length, since Dynamo can read a shape and cannot trace a bool.
+  define(m,
+         "_batch_norm_accepts(Tensor input, Tensor? running_mean, Tensor? running_var, Tensor? "
+         "weight, Tensor? bias, bool training, float momentum, float eps) -> Tensor",
+         Use::kAnywhere);
 }
 
 TORCH_LIBRARY_IMPL(dnnl_norm, CompositeImplicitAutograd, m) {
   m.impl("batch_norm", batch_norm);
   m.impl("_batch_norm_eager", batch_norm_eager);
+  m.impl("_batch_norm_accepts", accepts_as_length);
 }
 
 }  // namespace dnnl_norm

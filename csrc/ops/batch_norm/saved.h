@@ -18,7 +18,7 @@ struct Saved {
 
   // If `disposable`, the input's gradient may take the place of `grad`.
   Gradients gradients(const Tensor& grad, Wanted wanted, bool disposable) const;
-  // The same from ATen operators, for create_graph=True.
+  // The same from ATen operators, for create_graph=True and forward-mode AD.
   Gradients differentiable_gradients(const Tensor& grad) const;
 };
 

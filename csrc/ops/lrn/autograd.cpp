@@ -23,7 +23,7 @@ Tensor window_sum(Tensor values, const LrnWindow& window, int64_t before, int64_
   return values;
 }
 
-// The input's gradient from ATen operators, for create_graph=True.
+// The input's gradient from ATen operators, for create_graph=True and forward-mode AD.
 Tensor differentiable_gradient(const Tensor& grad, const Tensor& input, const LrnWindow& w) {
   if (input.numel() == 0) return grad * input;
   const Tensor x = input.to(compute_type(input.scalar_type()));
@@ -39,6 +39,7 @@ class LrnFunction : public torch::autograd::Function<LrnFunction> {
 
   static Tensor forward(AutogradContext* ctx, const Tensor& input, int64_t size, double alpha,
                         double beta, double k, int64_t algorithm, std::string_view convention) {
+    ctx->set_materialize_grads(false);
     ctx->save_for_backward({input});
     auto& data = ctx->saved_data;
     data["window"] = std::vector<int64_t>{size, algorithm};
@@ -50,15 +51,17 @@ class LrnFunction : public torch::autograd::Function<LrnFunction> {
   }
 
   static variable_list backward(AutogradContext* ctx, variable_list grads) {
-    const Tensor input = ctx->get_saved_variables()[0];
+    variable_list result(7);
+    if (!grads[0].defined()) return result;
+    Tensor input = ctx->get_saved_variables()[0];
+    if (input.dtype() != grads[0].dtype()) input = input.type_as(grads[0]);  // A hook has cast it.
     const auto& data = ctx->saved_data;
     const std::vector<int64_t> window = data.at("window").toIntVector();
     const int64_t size = window[0], algorithm = window[1];
     const double alpha = data.at("alpha").toDouble(), beta = data.at("beta").toDouble();
     const double k = data.at("k").toDouble();
     const std::string_view convention = data.at("convention").toStringRef();
-    variable_list result(7);
-    result[0] = c10::GradMode::is_enabled()
+    result[0] = c10::GradMode::is_enabled() || has_tangent(grads[0])
                     ? differentiable_gradient(grads[0], input,
                                               {input, size, alpha, beta, k, algorithm, convention})
                     : call_operator<lrn_backward>("dnnl_norm::_lrn_backward", grads[0], input, size,

@@ -14,6 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..._batch_norm.arguments import State
+from ..._batch_norm.function import accepts
 from ..._batch_norm.layout import in_stock_layout
 from ..._batch_norm.modules import FusedBatchNorm
 from ..._batch_norm.state import state_of
@@ -65,34 +66,6 @@ def _is_norm_class(cls: type) -> bool:
     )
 
 
-def _accepts(x: Any, state: State) -> bool:
-    mean, var, weight, bias, training, momentum, eps, _ = state
-    if not has_kernels(x, mean, var, weight, bias) or x.is_nested or x.dim() < 2:
-        return False
-    if type(eps) not in _NUMBERS or not 0 < eps < math.inf or type(training) is not bool:
-        return False
-    if momentum is not None and (type(momentum) not in _NUMBERS or not abs(momentum) < math.inf):
-        return False
-    if mean is None or var is None:
-        if mean is not var or not training:
-            return False
-    elif mean.requires_grad or var.requires_grad:
-        return False
-    dtype, device, shape, vectors = x.dtype, x.device, (x.shape[1],), None
-    for vector in (mean, var, weight, bias):
-        if vector is None:
-            continue
-        vectors = vectors or vector.dtype
-        if vector.dtype is not vectors or vector.shape != shape or vector.device != device:
-            return False
-    if dtype not in FLOAT_DTYPES:
-        return False
-    if vectors not in (None, dtype) and (vectors is not torch.float32 or dtype is torch.float64):
-        return False
-    # A compiled size may depend on data. There the operator checks it, when the graph is traced.
-    return torch.compiler.is_compiling() or x.numel() > shape[0] * training
-
-
 def _stock_norm(layer: nn.Module | None, x: Tensor, state: State, owns: bool) -> Norm:
     synchronized = isinstance(layer, SyncBatchNorm) and layer._peers() is not None
     arranged = in_stock_layout(x, state, synchronized)
@@ -104,12 +77,12 @@ def of_stock_layer(layer: BatchNormBase, x: Any, owns: bool) -> Norm | None:
         return None
     torch_private.check_input_rank(layer, x)
     state = state_of(layer, layer.training)
-    return _stock_norm(layer, x, state, owns) if _accepts(x, state) else None
+    return _stock_norm(layer, x, state, owns) if accepts(x, state) else None
 
 
 def of_our_layer(layer: FusedBatchNorm, x: Any, owns: bool) -> Norm | None:
     state = state_of(layer, layer.training and not layer._frozen)
-    if not _accepts(x, state) or x.shape[1] != layer.num_features:
+    if not accepts(x, state) or x.shape[1] != layer.num_features:
         return None
     layer._check_input_dim(x)
     if not isinstance(layer, SyncBatchNorm):
@@ -121,7 +94,7 @@ def of_our_layer(layer: FusedBatchNorm, x: Any, owns: bool) -> Norm | None:
 
 def of_function(layer: nn.Module | None, x: Any, owns: bool, rest: Sequence[Any]) -> Norm | None:
     state = State(*rest)
-    accepted = state.momentum is not None and _accepts(x, state)
+    accepted = state.momentum is not None and accepts(x, state)
     return _stock_norm(layer, x, state, owns) if accepted else None
 
 
@@ -137,7 +110,7 @@ def of_frozen_layer(layer: Any, x: Any, owns: bool, frozen: Frozen) -> Norm | No
         return None
     state = State(*vectors, False, 0.0, layer.eps if frozen.has_eps else USUAL_EPS)
     promoted = x.to(dtype)
-    if not _accepts(promoted, state):
+    if not accepts(promoted, state):
         return None
     norm = Norm(layer, promoted, state, owns or promoted is not x)
     norm.stock_saves_input = False
