@@ -43,11 +43,13 @@ class Outcome(NamedTuple):
 class _Norm:
     input, residual = UNKNOWN, None
 
-    def __init__(self, layer: nn.Module | None) -> None:
-        self.layer = layer
+    def __init__(self, layer: nn.Module | None, planning: bool) -> None:
+        self.layer, self.planning = layer, planning
 
     def changes(self, tensor: object) -> bool:
-        return False
+        if self.layer is None or self.planning or not self.layer.training:
+            return False
+        return any(tensor is buffer for buffer in self.layer.buffers())
 
     def add(self, residual: object, owns: bool, comes_first: bool) -> bool:
         """An unknown term is taken to be a tensor that fits."""
@@ -224,7 +226,7 @@ class DryRun(Run):
         return True
 
     def _start(self, make: Callable[..., Any], layer: Any, x: Any, *more: Any) -> Any:
-        return super()._start(lambda layer, *_: _Norm(layer), layer, x)
+        return super()._start(lambda layer, *_: _Norm(layer, self.planning), layer, x)
 
     def _lrn(self, args: Args) -> Any:
         self._record(self.layer, None, False, None)
