@@ -79,7 +79,7 @@ sanitize: build
 	cp -R torch_dnnl_norm/_lib/csrc torch_dnnl_norm/_lib/ops.* build/sanitize/torch_dnnl_norm/_lib
 	cd build/sanitize && DNNL_NORM_FLAGS="-O1 $(NO_INLINING) $(SANITIZERS)" \
 		$(RUN) python $(BUILD) $(SANITIZE)
-	cd build/sanitize && ASAN_OPTIONS=detect_leaks=0 \
+	cd build/sanitize && DNNL_NORM_POOL=0 ASAN_OPTIONS=detect_leaks=0 \
 		LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 		$(PARALLEL_PYTEST) --capture=sys -k "not cuda" $(KERNEL_TESTS)
 

@@ -23,6 +23,7 @@ SUITES = {
     "overhead": "reach.run_overhead",
     "masks": "masks.run",
     "memory": "memory.run",
+    "process": "process.run",
     "sync": "sync.run",
     "gpu": "gpu.run",
 }
@@ -40,8 +41,12 @@ def parse_arguments() -> argparse.Namespace:
         "--skip",
         nargs="+",
         default=[],
-        choices=["stock eager", "torch.compile", "oneDNN", "oneDNN blocked"],
+        choices=[
+            *("stock eager", "torch.compile", "oneDNN", "oneDNN blocked"),
+            *("stock in the pool", "converted, no pool", "recompute, no pool"),
+        ],
     )
+    add("--layout", default="NHWC", choices=["NCHW", "NHWC"], help="for the process suite")
     add("--detail", action="store_true", help="print a row for each shape")
     add("--miniature", action="store_true", help="try the gpu suite out, on tiny tensors")
     add("--seed", type=int, default=0, help="for the sweep")

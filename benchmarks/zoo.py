@@ -3,7 +3,7 @@
 import importlib.util
 import os
 from collections.abc import Callable, Iterator
-from functools import partial
+from functools import cache, partial
 from itertools import pairwise
 from typing import Any
 
@@ -92,6 +92,7 @@ def _ultralytics(name: str) -> nn.Module:
     return kind(f"{name}.yaml", verbose=False)
 
 
+@cache
 def builders() -> dict[str, Callable[[], nn.Module]]:
     """Those of the libraries that are installed. Ultralytics, under the AGPL, is optional."""
     libraries = {
@@ -101,12 +102,17 @@ def builders() -> dict[str, Callable[[], nn.Module]]:
         "ultralytics": (_ultralytics, ULTRALYTICS),
     }
     found: dict[str, Callable[[], nn.Module]] = {"resnet20": ResNet20}
-    for library, (build, names) in libraries.items():
+    for library, (make, names) in libraries.items():
         if importlib.util.find_spec(library) is None:
             print(f"{library} is not installed, so its models are left out")
         else:
-            found |= {name: partial(build, name) for name in names}
+            found |= {name: partial(make, name) for name in names}
     return found
+
+
+def build(name: str) -> nn.Module:
+    torch.manual_seed(0)
+    return builders()[name]().train()
 
 
 def models(names: list[str] | None) -> Iterator[tuple[str, nn.Module]]:
@@ -114,8 +120,7 @@ def models(names: list[str] | None) -> Iterator[tuple[str, nn.Module]]:
     available = builders()
     for name in names or available:
         if name in available:
-            torch.manual_seed(0)
-            yield name, available[name]().train()
+            yield name, build(name)
 
 
 def outputs(result: Any) -> list[Tensor]:

@@ -7,6 +7,7 @@ from ._convert import convert, freeze, guard_statistics, report, revert, unfreez
 from ._core import devices as _devices
 from ._core.enums import Algorithm, Flags, PrimitiveKind, PropKind
 from ._core.library import info
+from ._core.pool import empty_cache
 from ._lrn.modules import LocalResponseNorm
 from ._recompute import recompute
 from ._sync import SyncBatchNorm
@@ -25,6 +26,7 @@ __all__ = [
     "SyncBatchNorm",
     "benchmark",
     "convert",
+    "empty_cache",
     "freeze",
     "functional",
     "guard_statistics",

@@ -4,23 +4,18 @@
 #include <ATen/ops/empty_strided.h>
 #include <sys/mman.h>
 
-#include <cstdlib>
-#include <string_view>
-
+#include "ops/pool/allocator.h"
 #include "ops/tensor.h"
 
 namespace dnnl_norm {
 
-// A large block comes fresh from the system, and faulting it in by small pages takes longer than
-// the kernel that fills it.
+// Without the pool a large block comes fresh from the system, and faulting it in by small pages
+// takes longer than the kernel that fills it.
 inline void advise_huge_pages([[maybe_unused]] const Tensor& tensor) {
 #ifdef MADV_HUGEPAGE
   constexpr uintptr_t kHugePage = uintptr_t{2} << 20;
-  static const bool enabled = [] {
-    const char* setting = std::getenv("DNNL_NORM_HUGE_PAGES");
-    return !setting || std::string_view(setting) != "0";
-  }();
-  if (!enabled || !tensor.is_cpu() || tensor.nbytes() < 2 * kHugePage) return;
+  if (!tensor.is_cpu() || tensor.nbytes() < 2 * kHugePage) return;
+  if (!pool::wants_huge_pages() || pool::holds(tensor.const_data_ptr())) return;
   const auto address = reinterpret_cast<uintptr_t>(tensor.const_data_ptr());
   const uintptr_t begin = (address + kHugePage - 1) & ~(kHugePage - 1);
   const uintptr_t end = (address + tensor.nbytes()) & ~(kHugePage - 1);

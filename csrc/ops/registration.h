@@ -7,6 +7,8 @@
 #include <string>
 #include <utility>
 
+#include "ops/pool/scope.h"
+
 namespace dnnl_norm {
 
 enum class Use { kAnywhere, kEagerOnly };
@@ -27,9 +29,8 @@ void define_kernel(torch::Library& library, const std::string& schema, Function*
                    Derivative derivative = Derivative::kNone, Use use = Use::kAnywhere) {
   using Key = c10::DispatchKey;
   const std::string name = define(library, schema, use);
-  for (const Key key : {Key::CPU, Key::CUDA}) {
-    library.impl(name.c_str(), torch::dispatch(key, function));
-  }
+  library.impl(name.c_str(), torch::dispatch(Key::CPU, pool::in_scope(function)));
+  library.impl(name.c_str(), torch::dispatch(Key::CUDA, function));
   if (use == Use::kAnywhere) library.impl(name.c_str(), torch::dispatch(Key::Meta, function));
   if (derivative == Derivative::kNone) {
     library.impl(name.c_str(),

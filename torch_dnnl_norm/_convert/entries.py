@@ -7,6 +7,7 @@ from typing import Any
 from torch import nn
 from torch.fx import Proxy
 
+from .._core import pool
 from .fx import trace_leaf
 from .running.callees import register_entry
 from .running.short_cuts import start_run
@@ -15,18 +16,19 @@ from .running.short_cuts import start_run
 def make_entry(cls: type, name: str) -> FunctionType:
     """Stands in for `cls`'s method `name`, whatever that is when it is called."""
     # Its globals will be the original's, so it reaches ours through a closure.
-    dnnl_norm_closure = cls, name, start_run, _as_written
+    dnnl_norm_closure = cls, name, start_run, _as_written, pool.scope
 
     def entry(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        cls, name, start_run, as_written = dnnl_norm_closure
+        cls, name, start_run, as_written, pooled = dnnl_norm_closure
         method = getattr(cls, name)
         if (run := start_run()) is None:
             return as_written(cls, method, self, args, kwargs)
-        try:
-            prepared = run.prepare_known(method, (self, *args), kwargs, True)
-            return method(self, *args, **kwargs) if prepared is None else run.real(prepared())
-        finally:
-            run.flush(None)
+        with pooled(self):
+            try:
+                call = run.prepare_known(method, (self, *args), kwargs, True)
+                return method(self, *args, **kwargs) if call is None else run.real(call())
+            finally:
+                run.flush(None)
 
     # With the original's source and globals, TorchScript and torch.fx see the original. With a
     # code object of its own, each class gets its own allowance of recompilations from Dynamo.

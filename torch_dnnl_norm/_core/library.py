@@ -97,6 +97,7 @@ def info() -> Info:
 
 _operators = _load_operators()
 OPERATORS_CHECKSUM = operator_cache.checksum(Path(_operators._name))
+OPERATORS_PATH = _operators._name
 _CPU_ISA = (usable_cpu_isas() or ["default"])[-1]
 use_kernels(find(f"cpu_{_CPU_ISA}"))
 _cuda_obstacle = _use_cuda_kernels()

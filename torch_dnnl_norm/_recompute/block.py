@@ -12,7 +12,7 @@ from torch.utils.weak import WeakTensorKeyDictionary
 
 from .._batch_norm.observer import Observer, current_observer
 from .._batch_norm.ops import Transform
-from .._core import torch_private
+from .._core import pool, torch_private
 from .recipes import Rebuilt, Recipe
 from .saved import Delegated, Hooks, Saved, Stored, is_plain
 
@@ -38,7 +38,7 @@ def _block() -> Iterator[None]:
         yield
         return
     packer = Packer(torch_private.innermost_saved_hooks(False))
-    with torch.autograd.graph.saved_tensors_hooks(packer, _unpack):
+    with pool.scope(), torch.autograd.graph.saved_tensors_hooks(packer, _unpack):
         yield
 
 
