@@ -211,11 +211,14 @@ def check_report(report, ours, calls, run_stock, counts):
     untrue = [row for row, is_true in rows if not is_true]
     if not untrue:
         return []
-    with report_check.Broadcasts() as broadcasts:
+    with report_check.StockNorms() as norms:
         stock = run_stock()
     keys = {row: report_check.key_of(stock.get_submodule(row.name)) for row in untrue}
-    counts["broadcast residuals"] += sum(key in broadcasts.keys for key in keys.values())
-    return [row for row in untrue if keys[row] not in broadcasts.keys]
+    reached = [row for row in untrue if norms.has_run(keys[row])]
+    counts["report rows not reached"] += len(untrue) - len(reached)
+    untrue = [row for row in reached if keys[row] not in norms.broadcast]
+    counts["report rows with a broadcast residual"] += len(reached) - len(untrue)
+    return untrue
 
 
 def check_mode(original, converted, training, options, description, counts):

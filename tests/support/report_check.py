@@ -44,7 +44,7 @@ def recording():
 
 
 def decided_rows(report, model, calls):
-    """Each row that is not unknown and whose layer ran, and whether the row is true of it."""
+    """Each row that is not unknown, and whether `calls` bear it out."""
     for row in report:
         key = key_of(model.get_submodule(row.name))
         ran = {(call.activation, call.residual) for call in calls if call.key == key}
@@ -53,19 +53,22 @@ def decided_rows(report, model, calls):
         if ran:  # Of a layer's several calls, a row tells of one with an activation, if any.
             best = {call for call in ran if call[0]} or ran
             yield row, row.converted and (row.activation, row.residual) in best
-        elif row.activation is not None:
-            yield row, False
+        else:
+            yield row, not row.converted
 
 
-class Broadcasts(torch.overrides.TorchFunctionMode):
-    """Finds the stock norms to whose output something is added that is broadcast or expanded.
+class StockNorms(torch.overrides.TorchFunctionMode):
+    """Finds which stock norms run, and which have a broadcast or expanded tensor added.
 
     Without inputs, `report` is documented to take a residual to fit the norm's output.
     """
 
     def __init__(self):
         super().__init__()
-        self.outputs, self.keys = [], set()
+        self.outputs, self.broadcast = [], set()
+
+    def has_run(self, key):
+        return any(key == other for _, other in self.outputs)
 
     def __torch_function__(self, function, types, args=(), kwargs=None):
         result = function(*args, **kwargs or {})
@@ -77,5 +80,5 @@ class Broadcasts(torch.overrides.TorchFunctionMode):
             keys = {key for output, key in self.outputs if output is first or output is second}
             self.outputs += [(result, key) for key in keys]
             if getattr(first, "shape", None) != getattr(second, "shape", ()) or 0 in first.stride():
-                self.keys |= keys
+                self.broadcast |= keys
         return result
