@@ -138,13 +138,15 @@ test-pythons: $(addprefix test-python-,$(PYTHONS))
 $(ENVIRONMENTS)/python%/.ready: requirements-converter.txt | $(VENV)/.ready
 	rm -rf $(@D)
 	$(CONDA_CREATE) --prefix $(@D) python=$* pip
-	cp -al $(wildcard $(addprefix $(VENV)/$(SITE)/,nvidia* triton-*.dist-info)) $(@D)/$(SITE)
-	$(@D)/bin/pip install --quiet --no-compile -r requirements-converter.txt
+	find $(VENV)/$(SITE) -maxdepth 1 '(' -name 'nvidia*' -o -name 'triton-*.dist-info' ')' \
+		-exec cp -al -t $(@D)/$(SITE) {} +
+	$(@D)/bin/pip install --quiet --no-compile --root-user-action=ignore \
+		-r requirements-converter.txt
 	touch $@
 
 # The kernel libraries serve any Python. The first import compiles the operator layer.
 test-python-%: export TORCH_EXTENSIONS_DIR = $(ENVIRONMENTS)/python$*/extensions
-test-python-%: RUN = PATH="$(ENVIRONMENTS)/python$*/bin:$(BIN):$$PATH"
+test-python-%: private RUN = PATH="$(ENVIRONMENTS)/python$*/bin:$(BIN):$$PATH"
 test-python-%: build $(ENVIRONMENTS)/python%/.ready
 	$(PARALLEL_PYTEST) --backend default tests/convert $(ARGS)
 
