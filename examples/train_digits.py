@@ -1,10 +1,13 @@
 """Converts a small residual CNN, says what that gains, and trains it beside its stock self."""
 
 import argparse
-import copy
+import contextlib
+import multiprocessing
 import statistics
 import time
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
+from typing import NamedTuple
 
 import matplotlib.pyplot as plt
 import torch
@@ -53,26 +56,52 @@ class Network(nn.Module):
         return self.classifier(self.coarse(self.fine(x)).mean((2, 3)))
 
 
-def train(
-    name: str, model: nn.Module, images: Tensor, labels: Tensor, epochs: int
-) -> tuple[list[float], float]:
-    """Returns the loss at each step, and the median time of a step."""
-    torch.manual_seed(1)
-    steps = len(images) // BATCH
-    batches = [b for _ in range(epochs) for b in torch.randperm(len(images)).split(BATCH)[:steps]]
+class Result(NamedTuple):
+    losses: list[float]
+    accuracy: float
+    seconds: float  # The median step.
+    memory: int  # What training added to the process at its peak, in KiB.
+
+
+def process_kib(field: str) -> int:
+    return int(Path("/proc/self/status").read_text().split(f"{field}:")[1].split()[0])
+
+
+def train(name: str, epochs: int) -> Result:
+    torch.manual_seed(0)
+    images, labels = load_data()
+    model = Network().to(memory_format=torch.channels_last)
+    if name != "stock":
+        dn.convert(model)  # The only line that differs.
+    block = dn.recompute if name == "recompute" else contextlib.nullcontext  # And this, for memory.
+
+    size = len(images) - TEST_SIZE
+    orders = [TEST_SIZE + torch.randperm(size) for _ in range(epochs)]
+    batches = [batch for order in orders for batch in order.split(BATCH)[: size // BATCH]]
     optimizer = torch.optim.SGD(model.parameters(), 0.1, momentum=0.9, weight_decay=5e-4)
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.2, len(batches))
-    losses, seconds = [], []
-    for batch in tqdm(batches, name, unit="step"):
+
+    def step(batch: Tensor) -> tuple[float, float]:
         began = time.perf_counter()
-        loss = F.cross_entropy(model(images[batch]), labels[batch])
+        with block():
+            loss = F.cross_entropy(model(images[batch]), labels[batch])
         optimizer.zero_grad()
         loss.backward()
         optimizer.step()
-        seconds.append(time.perf_counter() - began)
+        return loss.item(), time.perf_counter() - began
+
+    step(batches[0][:2])  # So that the libraries' own memory does not count.
+    before = process_kib("VmRSS")
+    Path("/proc/self/clear_refs").write_text("5")  # Resets the high-water mark.
+    steps = []
+    for batch in tqdm(batches, name, unit="step"):
+        steps.append(step(batch))
         schedule.step()
-        losses.append(loss.item())
-    return losses, statistics.median(seconds)
+    memory = process_kib("VmHWM") - before
+    with torch.no_grad():
+        correct = model.eval()(images[:TEST_SIZE]).argmax(1) == labels[:TEST_SIZE]
+    losses, seconds = zip(*steps, strict=True)
+    return Result(list(losses), correct.float().mean().item(), statistics.median(seconds), memory)
 
 
 def main() -> None:
@@ -81,27 +110,27 @@ def main() -> None:
     parser.add_argument("--plot", type=Path, default=Path("out/digits_loss.png"))
     args = parser.parse_args()
 
-    torch.manual_seed(0)
-    images, labels = load_data()
-    stock = Network().to(memory_format=torch.channels_last)
-    fused = dn.convert(copy.deepcopy(stock))  # The only line that differs.
-    print(dn.report(fused), dn.benchmark(stock, images[:BATCH]), sep="\n\n", end="\n\n")
+    model = dn.convert(Network().to(memory_format=torch.channels_last))
+    print(dn.report(model), dn.benchmark(model, load_data()[0][:BATCH]), sep="\n\n", end="\n\n")
 
-    lines = []
-    for name, model in ("stock", stock), ("fused", fused):
-        losses, step = train(name, model, images[TEST_SIZE:], labels[TEST_SIZE:], args.epochs)
-        with torch.no_grad():
-            correct = model.eval()(images[:TEST_SIZE]).argmax(1) == labels[:TEST_SIZE]
-        lines.append(
-            f"{name}: test accuracy {correct.float().mean():.1%}, {step * 1e3:.1f} ms a step"
+    results = {}
+    for name in "stock", "fused", "recompute":
+        # Each has a new process, or it would find memory that the one before it had left.
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+            results[name] = process.submit(train, name, args.epochs).result()
+    for name, result in results.items():
+        print(
+            f"{name}: test accuracy {result.accuracy:.1%}, {result.seconds * 1e3:.1f} ms a step, "
+            f"process memory {result.memory / 1024:.0f} MiB "
+            f"({result.memory / results['stock'].memory:.2f} of stock's)"
         )
-        plt.semilogy(losses, label=name)
+        plt.semilogy(result.losses, label=name)
     plt.xlabel("step")
     plt.ylabel("training loss")
     plt.legend()
     args.plot.parent.mkdir(parents=True, exist_ok=True)
     plt.savefig(args.plot)
-    print(*lines, f"instruction set: {dn.info().cpu_isa}", f"loss curves: {args.plot}", sep="\n")
+    print(f"instruction set: {dn.info().cpu_isa}", f"loss curves: {args.plot}", sep="\n")
 
 
 if __name__ == "__main__":

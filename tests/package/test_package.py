@@ -96,7 +96,8 @@ def test_nothing_else_is_public():
         (
             "train_digits",
             ["--epochs", 6, "--plot", "{folder}/loss.png"],
-            r"(?s)6 fused with an activation, 2 with.*\nrecompute .*fused: test accuracy (9|100)",
+            r"(?s)6 fused with an activation, 2 with.*\nrecompute .*fused: test accuracy (9|100)"
+            r".*recompute: test accuracy (9|100).* process memory \d+ MiB \(0\.",
         ),
     ],
     ids=["primitives_step", "padding", "alexnet", "train_digits"],
