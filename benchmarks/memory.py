@@ -6,21 +6,16 @@ import gc
 from argparse import Namespace
 from collections.abc import Callable
 from functools import partial
-from itertools import accumulate
 
 import torch
 from torch import Tensor, nn
 
 import torch_dnnl_norm as dn
+from torch_dnnl_norm._benchmark.allocations import bytes_allocated
 
 from . import timing, zoo
 
 MODELS = ["mobilenet_v2", "efficientnet_b0", "densenet121", "resnet50", "yolo11n", "resnet20"]
-
-
-def _requested(which: str) -> int:
-    """Unlike memory_allocated, this leaves out the slack of up to 1 MB in each cached block."""
-    return torch.cuda.memory_stats()[f"requested_bytes.all.{which}"]
 
 
 def allocations(forward: Callable[[], Tensor], device: str) -> tuple[int, int]:
@@ -28,21 +23,8 @@ def allocations(forward: Callable[[], Tensor], device: str) -> tuple[int, int]:
     gc.collect()
     if device == "cuda":
         forward().backward()  # cuBLAS allocates its workspace on first use, and keeps it.
-        torch.cuda.reset_peak_memory_stats()
-        before = _requested("current")
-        loss = forward()
-        held = _requested("current") - before
-        loss.backward()
-        return held, _requested("peak") - before
-    # The CPU allocator keeps no totals, but reports each allocation and release to the profiler.
-    with torch.autograd.profiler.profile(profile_memory=True) as profile:
-        loss = forward()
-        with torch.autograd.profiler.record_function("between"):
-            pass
-        loss.backward()
-    events = sorted(profile.kineto_results.events(), key=lambda event: event.start_ns())
-    totals = list(accumulate(e.nbytes() if e.name() == "[memory]" else 0 for e in events))
-    return totals[[event.name() for event in events].index("between")], max(totals)
+    gpus = [torch.device(device)] if device == "cuda" else []
+    return bytes_allocated(forward, Tensor.backward, gpus)
 
 
 def _loss(model: nn.Module, x: Tensor, block: Callable = contextlib.nullcontext) -> Tensor:

@@ -2,12 +2,18 @@
 
 import copy
 import dataclasses
+import itertools
 import math
+import pickle
+import sys
+import threading
+from types import SimpleNamespace
 
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.nn.utils import prune
 from torch.testing import assert_close
 
 import torch_dnnl_norm as dn
@@ -51,7 +57,10 @@ def test_training_rows_and_an_untouched_model(device):
     tensors = [row.memory / x.nbytes for row in rows]
     mask = 1 if device == "cpu" else 0.25
     assert tensors == pytest.approx([3 + mask, 2 + mask, 1 + mask], abs=0.02)
-    assert str(rows).splitlines()[1].split() == ["name", "time", "speedup", "memory", "error"]
+    columns = ["name", "time", "speedup", "memory", "peak", "error"]
+    assert str(rows).splitlines()[1].split() == columns
+    assert all(len(row) == 5 and row.peak > row.memory for row in rows)
+    assert [row.peak for row in pickle.loads(pickle.dumps(rows))] == [row.peak for row in rows]
 
 
 def test_inference_under_the_callers_autocast():
@@ -63,9 +72,17 @@ def test_inference_under_the_callers_autocast():
     assert seen == {torch.bfloat16} and rows[1].error < 0.05
 
 
+def pretend_times(monkeypatch, times):
+    def time(race, name, step):
+        step.time()
+        return times.get(name, [2.0] * 7)
+
+    monkeypatch.setattr(comparison._Race, "time", time)
+
+
 def test_says_when_a_difference_is_noise(monkeypatch):
     times = {"stock": [2.0] * 7, "converted": [1.9, 2.1] * 3 + [1.9], "recompute": [1.9] * 7}
-    monkeypatch.setattr(comparison, "_race", lambda *_: times)
+    pretend_times(monkeypatch, times)
     rows = dn.benchmark(Net(), torch.randn(2, 4, 5, 5))
     assert rows.within_noise == ("converted",)
     assert str(rows).endswith("\nconverted: the difference in time is within the noise")
@@ -78,7 +95,146 @@ def test_shows_progress_only_when_it_is_slow(patience, shown, monkeypatch, capsy
     assert ("round 7 of 7" in capsys.readouterr().err) == shown
 
 
+def test_each_contender_takes_its_steps_in_a_row():
+    model, callers = Net(), []
+    model.register_forward_pre_hook(lambda module, _: callers.append(module))
+    dn.benchmark(model, torch.randn(2, 4, 5, 5))
+    runs = [len(list(run)) for _, run in itertools.groupby(callers)]
+    assert len(runs) == len(set(callers)) == 4 and min(runs) > 7
+
+
+def test_peak_is_the_most_that_is_alive_at_once(device):
+    class Scratch(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.weight = nn.Parameter(torch.ones(2**18))
+
+        def forward(self, x):
+            total = sum(copy.sum() for copy in [x.clone() for _ in range(5)])
+            return self.weight * total
+
+    model, x = Scratch().to(device), torch.ones(2**18, device=device)
+    for training in True, False:
+        for row in dn.benchmark(model.train(training), x):
+            assert row.peak / x.nbytes == pytest.approx(5, abs=0.01) and row.memory < 100
+
+
+@pytest.mark.parametrize(
+    ("layers", "expected"),
+    [
+        ([nn.ReLU()], ["Nothing was converted: the model has no "]),
+        (
+            [nn.LayerNorm(5), nn.LayerNorm(5)],
+            ["Nothing was converted. For 1 and 1 more: LayerNorm"],
+        ),
+        ([nn.BatchNorm2d(4), nn.LayerNorm(5)], ["Nothing was fused. For 1: no activation"]),
+        ([nn.BatchNorm2d(4), nn.ReLU(), nn.BatchNorm2d(4)], []),
+        ([nn.LocalResponseNorm(3)], []),
+    ],
+)
+def test_advice_when_nothing_is_converted_or_fused(layers, expected, monkeypatch):
+    pretend_times(monkeypatch, {})
+    rows = dn.benchmark(nn.Sequential(nn.Conv2d(4, 4, 1), *layers), torch.randn(2, 4, 5, 5))
+    for sentence, start in zip(rows.advice, expected, strict=True):
+        assert sentence.startswith(start) and str(rows).endswith(sentence)
+
+
+@pytest.mark.parametrize("rank", [2, 3])
+def test_advice_on_channels_last(rank, monkeypatch):
+    conv, norm = getattr(nn, f"Conv{rank}d")(4, 4, 3), getattr(nn, f"BatchNorm{rank}d")(4)
+    model, x = nn.Sequential(conv, norm, nn.ReLU()), torch.randn(2, 4, *[5] * rank)
+    for times in [1.9] * 7, [1.0] * 4 + [2.5] * 3:
+        pretend_times(monkeypatch, {"channels-last": times})
+        assert dn.benchmark(model, x).advice == ()
+    pretend_times(monkeypatch, {"channels-last": [1.0] * 7})
+    viewing = nn.Sequential(*model, nn.Identity())
+    viewing[3].register_forward_hook(lambda _, inputs, y: y.view(2, -1))
+    assert dn.benchmark(viewing, x).advice == ()
+    [sentence] = dn.benchmark(model, x).advice
+    assert "2.00x as fast" in sentence and conv.weight.is_contiguous()
+    names = {"torch": torch, "model": model, "x": x}
+    exec("\n".join(line.strip() for line in sentence.splitlines()[1:]), names)
+    assert names["x"].stride(1) == 1 and dn.benchmark(model, names["x"]).advice == ()
+
+
+def with_reparametrization(wrap):
+    def change(model):
+        wrap(model.conv)
+
+    return change
+
+
+def with_cached_outputs(model):
+    model.last = SimpleNamespace(features={"y": [model.conv(torch.randn(2, 4, 5, 5))]})
+
+
+def with_what_cannot_be_copied(model):
+    model.lock, model.library = threading.Lock(), torch
+    model.log = SimpleNamespace(stream=sys.stderr, steps=(n for n in range(9)))
+
+
+def with_a_hook_that_feeds_the_model(model):
+    model.taps = {}
+    model.conv.register_forward_hook(lambda _, inputs, y: model.taps.update(y=y))
+    model.conv2.register_forward_hook(lambda _, inputs, y, taps=model.taps: y + taps.pop("y"))
+
+
+def with_a_patched_forward(model):
+    original = model.bn.forward
+    model.bn.forward = lambda x: original(x) * 2
+
+
+def with_a_distribution_for_output(model):
+    model.register_forward_hook(lambda _, inputs, y: torch.distributions.Normal(y["y"][0], 1))
+
+
+def with_a_sparse_output(model):
+    model.register_forward_hook(lambda _, inputs, y: (y, y["y"][0].detach().to_sparse()))
+
+
+@pytest.mark.filterwarnings("ignore:.*weight_norm")
+@pytest.mark.parametrize(
+    "change",
+    [
+        with_reparametrization(nn.utils.spectral_norm),
+        with_reparametrization(nn.utils.weight_norm),
+        with_reparametrization(nn.utils.parametrizations.spectral_norm),
+        with_reparametrization(lambda conv: prune.l1_unstructured(conv, "weight", 0.5)),
+        with_cached_outputs,
+        with_what_cannot_be_copied,
+        with_a_hook_that_feeds_the_model,
+        with_a_patched_forward,
+        with_a_distribution_for_output,
+        with_a_sparse_output,
+    ],
+)
+def test_any_model_that_trains_is_measured_and_left_alone(change):
+    model, x = Net(), torch.randn(2, 4, 5, 5)
+    change(model)
+    model(x)
+    before = copy.deepcopy(model.state_dict())
+    assert all(row.error < 1e-5 and row.memory > 0 for row in dn.benchmark(model, x))
+    assert_close(model.state_dict(), before, rtol=0, atol=0)
+    assert all(p.grad is None for p in model.parameters())
+
+
+def test_a_hook_that_closes_over_the_model_feeds_the_copy():
+    class Tapped(Parts):
+        def __init__(self):
+            super().__init__()
+            self.taps = []
+            self.bn.register_forward_hook(lambda _, inputs, y: self.taps.append(y))
+
+        def forward(self, x):
+            return self.conv2(self.bn(x)) + self.taps.pop()
+
+    model = Tapped()
+    assert dn.benchmark(model, torch.randn(2, 4, 5, 5))[1].error < 1e-5 and not model.taps
+
+
 def test_bad_input():
+    with torch.profiler.profile(), pytest.raises(RuntimeError, match="no profiler"):
+        dn.benchmark(Net(), torch.randn(2, 4, 5, 5))
     with pytest.raises(TypeError, match=r"expected model to be an nn\.Module"):
         dn.benchmark(torch.relu, torch.ones(1))
     with pytest.raises(ValueError, match=r"call eval\(\)"):

@@ -4,25 +4,36 @@ import contextlib
 import dataclasses
 import time
 import weakref
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from types import ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from .._core.isolation import cloned
+from .allocations import bytes_allocated
+
+Inputs = tuple[tuple[Any, ...], dict[str, Any]]
 
 
-def tensors_in(value: Any) -> Iterator[Tensor]:
+def tensors_in(value: Any, seen: dict[int, Any] | None = None) -> Iterator[Tensor]:
+    seen = {} if seen is None else seen  # Objects may point back to each other.
+    items: Iterable[Any] = ()
     if isinstance(value, Tensor):
         yield value
     elif isinstance(value, Mapping):
-        yield from tensors_in(list(value.values()))
-    elif dataclasses.is_dataclass(value):
-        yield from tensors_in([getattr(value, field.name) for field in dataclasses.fields(value)])
+        items = value.values()
     elif isinstance(value, list | tuple):
-        for item in value:
-            yield from tensors_in(item)
+        items = value
+    elif dataclasses.is_dataclass(value):
+        items = [getattr(value, field.name) for field in dataclasses.fields(value)]
+    elif not (callable(value) or isinstance(value, ModuleType)):  # A distribution, say.
+        items = getattr(value, "__dict__", {}).values()
+    if id(value) not in seen:
+        seen[id(value)] = value
+        for item in items:
+            yield from tensors_in(item, seen)
 
 
 @dataclasses.dataclass
@@ -30,7 +41,7 @@ class Step:
     """Forward and backward for a model in training, and else inference."""
 
     model: nn.Module
-    inputs: tuple[tuple[Any, ...], dict[str, Any]]
+    inputs: Inputs
     block: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext
 
     def __post_init__(self) -> None:
@@ -55,6 +66,11 @@ class Step:
         held = sum(storage.nbytes() for storage in storages)
         self._backward(outputs)
         return [output.detach() for output in outputs], held
+
+    def peak(self) -> int:
+        """The parameters' gradients count as part of the model, so call this after `inspect`."""
+        inputs = cloned(self.inputs)
+        return bytes_allocated(lambda: self._forward(inputs), self._backward, self.gpus)[1]
 
     def time(self) -> float:
         inputs = cloned(self.inputs)

@@ -33,6 +33,7 @@ _NAMES = {
     "after_backward": ("torch.autograd:Variable._execution_engine.queue_callback", "recompute"),
     "keeps_graph": ("torch._C:_autograd._get_current_graph_task_keep_graph", "SyncBatchNorm"),
     "has_storage": ("torch._C:_has_storage", "recompute"),
+    "is_profiling": ("torch._C:_autograd._profiler_enabled", "benchmark"),
     "traceable_assert": ("torch:_assert", "torch.fx"),
     "assert_async": ("torch:_assert_async", "SyncBatchNorm"),
     "distributed_world": ("torch.distributed.distributed_c10d:_world", "SyncBatchNorm"),
