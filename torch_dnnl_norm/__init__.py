@@ -1,18 +1,19 @@
 """Fast, fused BatchNorm and LRN for PyTorch, with oneDNN's semantics."""
 
-from . import _backend, _self_check, functional, primitives
+from . import _backend, _self_check, _stored, functional, primitives
 from ._batch_norm.modules import BatchNorm1d, BatchNorm2d, BatchNorm3d
 from ._benchmark import benchmark
-from ._convert import convert, freeze, guard_statistics, report, revert, unfreeze
+from ._convert import convert, report, revert
 from ._core import devices as _devices
 from ._core.enums import Algorithm, Flags, PrimitiveKind, PropKind
 from ._core.library import info
 from ._core.pool import empty_cache
 from ._lrn.modules import LocalResponseNorm
 from ._recompute import recompute
+from ._statistics import freeze, guard_statistics, unfreeze
 from ._sync import SyncBatchNorm
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "Algorithm",
@@ -38,10 +39,8 @@ __all__ = [
     "unfreeze",
 ]
 
-# Pickles name a class by its module. Naming the public one leaves the private files free to move.
-for _name in __all__:
-    if isinstance(globals()[_name], type):
-        globals()[_name].__module__ = __name__
-
+_stored.settle(globals())
+_stored.settle(vars(primitives))
+_stored.keep_old_paths()
 _devices.check_with(_self_check.find_problem)
 _backend.register(__version__)

@@ -127,7 +127,10 @@ def test_peak_is_the_most_that_is_alive_at_once(device):
             [nn.LayerNorm(5), nn.LayerNorm(5)],
             ["Nothing was converted. For 1 and 1 more: LayerNorm"],
         ),
-        ([nn.BatchNorm2d(4), nn.LayerNorm(5)], ["Nothing was fused. For 1: no activation"]),
+        (
+            [nn.BatchNorm2d(4), nn.LayerNorm(5)],
+            ["Nothing was fused. For 1: layer_norm comes first"],
+        ),
         ([nn.BatchNorm2d(4), nn.ReLU(), nn.BatchNorm2d(4)], []),
         ([nn.LocalResponseNorm(3)], []),
     ],

@@ -93,11 +93,11 @@ def test_nothing_else_changes():
 
     before, stock_classes = state(), [type(m) for m in model.modules()]
     assert dn.convert(model) is model
-    classes = [type(m) for m in model.modules()]
-    assert state() == before and classes != stock_classes
-    assert [type(m) for m in dn.convert(model).modules()] == classes
+    assert state() == before == (dn.convert(model), state())[1]
+    assert [type(m) for m in model.modules()] == stock_classes
+    assert fused_calls(model, images().float()) == [("relu", False)]
     assert dn.revert(model) is model
-    assert state() == before and [type(m) for m in model.modules()] == stock_classes
+    assert state() == before and all(type(vars(m)) is dict for m in model.modules())
     assert fused_calls(model, images().float()) == []
     assert not dn.report(model)[0].converted
 
@@ -254,9 +254,8 @@ def test_a_view_of_a_strided_channels_last_input_works_as_on_stock():
 def test_without_fusion_only_the_norms_change():
     stock = randomize(stack().double())
     ours = dn.convert(dn.convert(copy.deepcopy(stock)), fuse=False)
-    assert [type(a) is type(b) for a, b in zip(ours.modules(), stock.modules(), strict=True)] == [
-        *(True, True, False, True, True)
-    ]
+    assert [type(m) for m in ours.modules()] == [type(m) for m in stock.modules()]
+    assert [m for m in ours.modules() if "forward" in vars(m)] == [ours[1]]
     assert_same_step(stock, ours, images())
     assert fused_calls(ours, images()) == [(None, False)]
     assert "fuse=True" in dn.report(ours)[0].reason

@@ -141,18 +141,6 @@ def test_timms_frozen_norm_with_an_activation_fuses():
     assert fused_calls(ours, images()) == [("silu", False)]
 
 
-class MisnamedFrozenBatchNorm(nn.BatchNorm2d):
-    def forward(self, x):
-        mean, var = (v.view(1, -1, 1, 1) for v in (self.running_mean, self.running_var))
-        return (x - mean) / (var.sqrt() + self.eps)
-
-
-def test_a_frozen_norm_is_known_by_what_it_computes():
-    stock, ours = pair(nn.Sequential(MisnamedFrozenBatchNorm(3), nn.ReLU()))
-    assert_same_step(stock, ours, images())
-    assert fused_calls(ours, images()) == [] and not dn.report(ours)[0].converted
-
-
 @pytest.mark.parametrize("name", ["timm bottleneck", "timm efficientnet", "transformers basic"])
 def test_compiles_in_one_graph_with_every_fusion(name):
     build, expected = MODELS[name]

@@ -1,6 +1,7 @@
 """What report says, with inputs and without."""
 
 import copy
+import functools
 import random
 
 import pytest
@@ -12,6 +13,7 @@ from torch.testing import assert_close
 import torch_dnnl_norm as dn
 
 from support.blocks import images, twins
+from support.model_checks import fused_calls
 
 
 def depends_on_data(m, x):
@@ -104,3 +106,69 @@ def test_reasons_say_what_to_do(change, reason, with_inputs):
     change(model := dn.convert(nn.Sequential(nn.BatchNorm2d(4), nn.ReLU())))
     (row,) = dn.report(model, *[images().float()] * with_inputs)
     assert row.activation is None and reason in row.reason
+
+
+def collected(m, x):
+    outputs = []
+    outputs.append(m.bn(x))
+    return outputs[0].relu()
+
+
+def hidden_by(function):
+    @functools.wraps(function)
+    def wrapper(*args):
+        return next(function(*each) for each in [args])
+
+    return wrapper
+
+
+@pytest.mark.parametrize("with_inputs", [False, True])
+@pytest.mark.parametrize(
+    ("forward", "reason"),
+    [
+        (lambda m, x: F.silu(m.bn(x) * x + 1), "a multiplication comes first"),
+        (lambda m, x: (m.bn(x) @ x).relu(), "a matrix product comes first"),
+        (lambda m, x: m.bn(x).flatten(1).relu(), "flatten comes first"),
+        (lambda m, x: m.bn(x)[0].relu(), "indexed"),
+        (collected, "put in a list"),
+        (hidden_by(lambda m, x: m.bn(x).relu()), "its decorator cannot be followed"),
+    ],
+)
+def test_a_reason_names_what_came_between(forward, reason, with_inputs):
+    row = dn.report(twins(forward)[1], *[images()] * with_inputs)[0]
+    assert row.converted and row.activation is None and reason in row.reason
+
+
+def test_a_type_checked_forward_is_reported_as_it_runs():
+    jaxtyping, beartype = map(pytest.importorskip, ("jaxtyping", "beartype"))
+
+    @jaxtyping.jaxtyped(typechecker=beartype.beartype)
+    def forward(m, x: torch.Tensor) -> torch.Tensor:
+        return m.bn(x).relu()
+
+    model = twins(forward)[1]
+    assert fused_calls(model, images()) == [(None, False)]
+    assert "unknown" in dn.report(model)[0].reason
+    assert "its decorator cannot be followed" in dn.report(model, images())[0].reason
+
+
+def test_a_tensor_subclass_is_named():
+    class Image(torch.Tensor):
+        pass
+
+    model = twins(lambda m, x: m.bn(x).relu())[1]
+    reason = dn.report(model, images().as_subclass(Image))[0].reason
+    assert "Image" in reason and "as_subclass" in reason
+
+
+@pytest.mark.parametrize("in_place", [False, True])
+@pytest.mark.parametrize("backend", ["dnnl_norm", "eager"])
+def test_a_model_that_our_backend_compiles_needs_no_convert(backend, in_place):
+    model = nn.Sequential(nn.BatchNorm2d(4), nn.ReLU())
+    model = (
+        model.compile(backend=backend) or model
+        if in_place
+        else torch.compile(model, backend=backend)
+    )
+    for row in (*dn.report(model), *dn.report(model, images().float())):
+        assert ("needs no convert" if backend == "dnnl_norm" else "call convert") in row.reason

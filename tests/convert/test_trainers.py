@@ -187,3 +187,4 @@ class TestAccelerate:
         stock.load_state_dict(ours.state_dict())
         images = first_images(torch.float32)
         assert_close(ours(images), stock(images))
+        assert fused_calls(ours, images) == FUSED

@@ -1,4 +1,7 @@
-"""One of every public object, as release 0.1.0 pickled it, with what it computed then."""
+"""One of every public object, as each release pickled it, with what it computed then."""
+
+import io
+import pickle
 
 import pytest
 import torch
@@ -51,3 +54,54 @@ def test_values_and_functions(saved):
         *(dn.convert, dn.revert, dn.report, dn.recompute, dn.info, dn.functional.batch_norm),
         *(dn.functional.local_response_norm, dn.SyncBatchNorm.convert_sync_batchnorm),
     ]
+
+
+@pytest.fixture(params=["released", "saved again"])
+def second(request):
+    """Converted, frozen and guarded models as release 0.2.0 pickled them, in training."""
+    for library in ("torchvision", "timm"):
+        pytest.importorskip(library)
+    released = torch.load(ROOT / "tests/data/public_objects_0.2.0.pt", weights_only=False)
+    return released if request.param == "released" else pickle.loads(pickle.dumps(released))
+
+
+def test_version_2_computes_and_fuses_as_it_did(second):
+    for name, case in second["modules"].items():
+        module = case["module"].train()
+        assert [tuple(row[:4]) for row in dn.report(module)] == case["fused"], name
+        assert_close(module(case["input"]), case["output"], msg=name)
+        assert_close(dict(module.state_dict()), case["state"], msg=name)
+
+
+def test_version_2_stays_frozen_and_guarded(second):
+    for name, case in second["modules"].items():
+        module, x = case["module"], case["input"]
+        if name.startswith("frozen"):
+            assert not module.train()[1].training, name
+            assert dn.unfreeze(module)[1].training and module[1].weight.requires_grad, name
+        if "guarded" in name:
+            module(x * torch.inf)
+            assert module[1].running_var.isfinite().all(), name
+
+
+def test_version_2_values_and_functions(second):
+    assert type(second["info"]) is type(dn.info())
+    assert second["report"] == dn.report(second["modules"]["block"]["module"])
+    assert [row.name for row in second["benchmark"]] == ["stock", "converted", "recompute"]
+    assert "converted" in str(second["benchmark"])
+    assert second["functions"] == [getattr(dn, f.__name__) for f in second["functions"]]
+
+
+def test_a_new_pickle_names_only_public_modules_and_the_home_of_the_rest(saved, second):
+    names = set()
+
+    class Recorder(pickle.Unpickler):
+        def find_class(self, module, name):
+            names.add((module, name))
+            return super().find_class(module, name)
+
+    Recorder(io.BytesIO(pickle.dumps([saved, second]))).load()
+    ours = {(module.removeprefix(dn.__name__), name) for module, name in names if "dnnl" in module}
+    homes = "", ".functional", ".primitives", "._stored"
+    assert {each for each in ours if each[0] not in homes} == {("._convert", "rebuild")}
+    assert ("._stored", "rebuild_frozen") in ours

@@ -22,10 +22,11 @@ TREES = {
 # From the bottom up. A part imports only itself, and parts of earlier rows.
 LAYERS = [
     ["_core", "_lib"],
-    ["_batch_norm", "_lrn", "_library"],
-    ["functional", "primitives", "_sync", "_recompute", "_self_check"],
+    ["_batch_norm", "_lrn", "_overlay"],
+    ["functional", "primitives", "_sync", "_statistics", "_recompute", "_self_check"],
     ["_convert", "_backend"],
     ["_benchmark"],
+    ["_stored"],
     ["__init__"],
     ["__main__"],
 ]
@@ -63,7 +64,7 @@ def is_private(name):
 
 
 def our_own_names():
-    names = {"_replace", "_fields", "_asdict"}  # A named tuple's.
+    names = {"_replace", "_fields", "_asdict", "_getframe"}  # Python documents these.
     for node in (node for tree in TREES.values() for node in ast.walk(tree)):
         if isinstance(node, ast.FunctionDef | ast.ClassDef):
             names.add(node.name)

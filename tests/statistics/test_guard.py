@@ -59,7 +59,7 @@ def test_it_holds_in_copies_and_pickles(name, setting_first):
     original, guarded = placed(name, dn.guard_statistics, setting_first)
     for model in copies(guarded):
         stock = copy.deepcopy(original)
-        for momentum in (0.1, None):
+        for momentum in (None, 0.1):
             stock.bn.momentum = model.bn.momentum = momentum
             for kind in CHECKPOINTS:
                 assert_same_step(stock, Checkpointed(model, kind).train(), images())

@@ -26,8 +26,8 @@ def key_of(norm):
 @contextlib.contextmanager
 def recording():
     """Lists how the norms ran, without a dispatch mode, which would stop overwriting."""
-    calls, values = [], dn._convert.running.values
-    normalize = values.normalize
+    calls, pending = [], dn._convert.running.pending
+    normalize = pending.normalize
 
     def recorded(x, state, epilogue, inplace):
         output = normalize(x, state, epilogue, inplace)
@@ -36,11 +36,11 @@ def recording():
         )
         return output
 
-    values.normalize = recorded
+    pending.normalize = recorded
     try:
         yield calls
     finally:
-        values.normalize = normalize
+        pending.normalize = normalize
 
 
 def decided_rows(report, model, calls):

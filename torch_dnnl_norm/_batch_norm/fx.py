@@ -10,8 +10,7 @@ from .._core import torch_private
 from .._core.torch_private import BatchNormBase
 from . import reference
 from .arguments import NO_EPILOGUE, Epilogue
-from .freezing import is_frozen
-from .state import state_of
+from .state import is_frozen, state_of
 
 
 def path_of(layer: nn.Module, input: Proxy) -> str | None:

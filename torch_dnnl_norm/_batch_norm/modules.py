@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 from torch.fx import Proxy
 
-from .._core import checks
+from .._core import checks, other_tools
 from .._core.activations import DEFAULT_SLOPE, Activation, check_activation
 from .._core.enums import RELU_FLAGS, Flags, checked_flags
 from .._core.torch_private import BatchNormBase
@@ -14,12 +14,14 @@ from .function import normalize
 from .fx import trace_layer, trace_masked
 from .state import state_of
 
+_REBUILDERS = other_tools.SYNCHRONIZERS | other_tools.FREEZERS | other_tools.FOLDERS
+
 
 class FusedBatchNorm(BatchNormBase):
     """What our BatchNorm modules share."""
 
     __constants__ = [*BatchNormBase.__constants__, "_frozen", "_needs_residual"]  # noqa: RUF012
-    __jit_unused_properties__ = ["epsilon", "flags"]  # noqa: RUF012
+    __jit_unused_properties__ = ["eps", "epsilon", "flags"]  # noqa: RUF012
 
     def __init__(
         self,
@@ -65,6 +67,33 @@ class FusedBatchNorm(BatchNormBase):
         self._given_flags = int(flags)
 
     @property
+    def eps(self) -> float:  # type: ignore[override]
+        # Whatever rebuilds a BatchNorm has to read this.
+        if (tool := other_tools.calling_tool(_REBUILDERS)) is not None:
+            self._refuse(tool.f_code.co_name)
+        return self.__dict__["eps"]
+
+    @eps.setter
+    def eps(self, value: float) -> None:
+        self.__dict__["eps"] = value
+
+    def _refuse(self, tool: str) -> None:
+        synchronizes = tool in other_tools.SYNCHRONIZERS
+        if self.activation is not None:
+            lost = f"activation {self.activation!r}"
+        elif self._frozen and synchronizes:
+            lost = "flag USE_GLOBAL_STATS"
+        else:
+            return
+        if synchronizes:
+            advice = "call dn.SyncBatchNorm.convert_sync_batchnorm in its place"
+        elif tool in other_tools.FREEZERS:
+            advice = "call dn.freeze in its place"
+        else:
+            advice = "set the layer's activation to None, and apply that after the folded layer"
+        raise TypeError(f"{tool} would drop the {lost} of a dn.{type(self).__name__}: {advice}")
+
+    @property
     def epsilon(self) -> float:
         """oneDNN's name for `eps`."""
         return self.eps
@@ -85,9 +114,18 @@ class FusedBatchNorm(BatchNormBase):
             return flags & ~RELU_FLAGS
         return flags if self._needs_residual else flags | Flags.FUSE_NORM_RELU
 
+    def register_buffer(self, name: str, tensor: Tensor | None, persistent: bool = True) -> None:
+        if not (other_tools.is_resetting() and self._frozen):
+            super().register_buffer(name, tensor, persistent)
+
+    def reset_running_stats(self) -> None:
+        """Leaves frozen statistics alone: weight averaging resets every BatchNorm."""
+        if not self._frozen:
+            super().reset_running_stats()
+
     def reset_parameters(self) -> None:
+        super().reset_running_stats()
         # Older releases of torch assume that an affine layer has a bias.
-        self.reset_running_stats()
         if self.weight is not None:
             nn.init.ones_(self.weight)
         if self.bias is not None:

@@ -12,6 +12,12 @@ from .._core.torch_private import BatchNormBase
 from .arguments import State
 
 _TENSORS = ("running_mean", "running_var", "num_batches_tracked", "weight", "bias")
+# What `freeze` leaves on a layer: the names of the parameters that required gradients before.
+FROZEN_PARAMETERS = "_frozen_parameters"
+
+
+def is_frozen(layer: torch.nn.Module) -> bool:
+    return FROZEN_PARAMETERS in layer.__dict__
 
 
 def state_of(layer: BatchNormBase, training: bool) -> State:
@@ -28,7 +34,7 @@ def state_of(layer: BatchNormBase, training: bool) -> State:
 
 
 def _tensors_of(layer: BatchNormBase) -> tuple[Any, ...]:
-    if not is_dynamo_compiling() and torch_private.has_plain_members(type(layer), *_TENSORS):
+    if not is_dynamo_compiling() and torch_private.has_plain_members(type(layer), _TENSORS):
         own = layer.__dict__
         try:
             buffers, parameters = own[torch_private.BUFFERS], own[torch_private.PARAMETERS]

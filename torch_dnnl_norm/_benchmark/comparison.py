@@ -12,8 +12,8 @@ import torch
 from torch import Tensor, nn
 
 from .._convert import convert, revert
-from .._convert.classes import check_model
 from .._core import torch_private
+from .._core.checks import check_model
 from .._core.isolation import random_state_kept
 from .._core.pool import empty_cache
 from .._recompute import recompute

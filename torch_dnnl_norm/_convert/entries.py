@@ -1,50 +1,60 @@
 """The methods through which other code enters a converted module's derived code."""
 
-import functools
-from types import FunctionType
+import inspect
+from types import CodeType, FunctionType
 from typing import Any
 
 from torch import nn
 from torch.fx import Proxy
 
 from .._core import pool
+from .._core.torch_private import has_old_style_hooks
 from .fx import trace_leaf
-from .running.callees import register_entry
-from .running.short_cuts import start_run
+from .running.callees import Derivation, register_entry
+from .running.purity import place_of_method
+from .running.starting import only_as_written, start_run
+
+# By the id of the original's code. Holding the code keeps its id unique.
+_ENTRIES: dict[tuple[int, str], tuple[CodeType, FunctionType]] = {}
 
 
-def make_entry(cls: type, name: str) -> FunctionType:
-    """Stands in for `cls`'s method `name`, whatever that is when it is called."""
-    # Its globals will be the original's, so it reaches ours through a closure.
-    dnnl_norm_closure = cls, name, start_run, _as_written, pool.scope
+def entry_for(original: FunctionType, name: str) -> FunctionType:
+    """Stands in for the method `name` of a module's class, whatever that is when it is called."""
+    key = id(code := getattr(inspect.unwrap(original), "__code__", original.__code__)), name
+    if key not in _ENTRIES:
+        _ENTRIES[key] = code, _make_entry(name)
+    return _ENTRIES[key][1]
 
+
+def _make_entry(name: str) -> FunctionType:
     def entry(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        cls, name, start_run, as_written, pooled = dnnl_norm_closure
-        method = getattr(cls, name)
-        if (run := start_run()) is None:
-            return as_written(cls, method, self, args, kwargs)
-        with pooled(self):
+        cls = type(self)
+        if place_of_method(cls, name) is None:
+            return _of_class(self, name)(*args, **kwargs)
+        method, derivation = getattr(cls, name), Derivation.of(self)
+        if has_old_style_hooks(self):
+            with only_as_written():
+                return method(self, *args, **kwargs)
+        if args and isinstance(args[0], Proxy) and (leaf := trace_leaf(self, args[0])) is not None:
+            return leaf
+        with pool.scope(self):
+            if derivation is None or name not in derivation.entries or (run := start_run()) is None:
+                return method(self, *args, **kwargs)
             try:
                 call = run.prepare_known(method, (self, *args), kwargs, True)
-                return method(self, *args, **kwargs) if call is None else run.real(call())
+                return method(self, *args, **kwargs) if call is None else run.result(call())
             finally:
                 run.flush(None)
 
-    # With the original's source and globals, TorchScript and torch.fx see the original. With a
-    # code object of its own, each class gets its own allowance of recompilations from Dynamo.
-    original = getattr(cls, name)
+    # With a code object of its own, each method gets its own allowance of recompilations from
+    # Dynamo, as the original has.
     code = entry.__code__.replace(co_name=name)
-    disguised = FunctionType(code, original.__globals__, name, None, entry.__closure__)
-    functools.update_wrapper(disguised, original)
-    register_entry(disguised, cls, name)
-    return disguised
+    own = FunctionType(code, entry.__globals__, name, None, entry.__closure__)
+    register_entry(own, name)
+    return own
 
 
-def _as_written(
-    cls: type, method: Any, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> Any:
-    is_torchs = cls.__module__.startswith("torch.nn.") and not issubclass(cls, nn.Sequential)
-    if is_torchs and len(args) == 1 and isinstance(args[0], Proxy):  # noqa: SIM102
-        if (output := trace_leaf(cls, module, args[0])) is not None:
-            return output
-    return method(module, *args, **kwargs)
+def _of_class(module: nn.Module, name: str) -> Any:
+    """The attribute that `module` would have without its entry, such as a mock."""
+    found = inspect.getattr_static(type(module), name)
+    return found.__get__(module, type(module)) if hasattr(type(found), "__get__") else found

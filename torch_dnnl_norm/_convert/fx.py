@@ -9,23 +9,37 @@ from torch.fx import Graph, Proxy
 
 from .._batch_norm.fx import path_of, trace_layer
 from .._core.torch_private import BatchNormBase, is_hooked
+from .._overlay import change_setting, copy_settings, has_foreign
+from .running.callees import Derivation
 
 
-def trace_leaf(stock: type, layer: nn.Module, input: Proxy) -> Proxy | None:
-    """What torch.fx would have recorded for a `stock` layer. None to trace its forward."""
+def _is_leaf(cls: type) -> bool:
+    return cls.__module__.startswith("torch.nn.") and not issubclass(cls, nn.Sequential)
+
+
+def hide_from_fx(cls: type) -> dict[str, Any]:
+    """The attributes that have torch.fx call a layer. It would keep a leaf itself in its result."""
+    return {"__module__": __name__} if _is_leaf(cls) else {}
+
+
+def trace_leaf(layer: nn.Module, input: Proxy) -> Proxy | None:
+    """What torch.fx would have recorded for a stock layer. None to trace its forward."""
+    if not _is_leaf(type(layer)):
+        return None
     # The tracer has already recorded any hooks, which a call to the module would run again.
-    if (path := path_of(layer, input)) and not is_hooked(layer) and "forward" not in vars(layer):
-        return _call_as(stock, layer, path, input)
+    path = path_of(layer, input)
+    if path and not is_hooked(layer) and not has_foreign(layer, "forward"):
+        return _call_as_stock(path, input)
     return trace_layer(layer, input) if isinstance(layer, BatchNormBase) else None
 
 
-def _call_as(stock: type, layer: nn.Module, path: str, input: Proxy) -> Proxy:
-    """Calls `layer` as a leaf, which the GraphModule will hold as an instance of `stock`."""
+def _call_as_stock(path: str, input: Proxy) -> Proxy:
+    """Calls a layer as a leaf, of which the GraphModule will hold a stock copy."""
     graph = input.tracer.graph
 
     def install(current: Any) -> "_StockLeaves":
         leaves = current if isinstance(current, _StockLeaves) else _StockLeaves(graph, current)
-        leaves.classes[path] = type(layer), stock
+        leaves.paths.add(path)
         return leaves
 
     graph.on_generate_code(install)
@@ -41,7 +55,7 @@ class _StockLeaves:
     def __init__(self, graph: Graph, previous: Callable[[list[str]], list[str]] | None) -> None:
         self.graph = graph
         self.previous = previous
-        self.classes: dict[str, tuple[type, type]] = {}
+        self.paths: set[str] = set()
 
     def __reduce__(self) -> Any:
         # A copy or pickle of the graph comes with its copies, and keeps only the earlier hook.
@@ -49,15 +63,19 @@ class _StockLeaves:
 
     def __call__(self, body: list[str]) -> list[str]:
         owner = self.graph.owning_module
-        for path, (converted, stock) in self.classes.items():
+        for path in self.paths:
             *prefix, name = path.split(".")
             parent: Any = owner
             for step in prefix:
                 parent = getattr(parent, step, None)
             layer = getattr(parent, name, None)
             # Any other parent is shared with the original model, which must stay as it is.
-            if type(layer) is converted and (parent is owner or type(parent) is nn.Module):
-                leaf: Any = object.__new__(stock)
+            if layer is None or not (parent is owner or type(parent) is nn.Module):
+                continue
+            if Derivation.of(layer) is not None:
+                leaf: Any = object.__new__(type(layer))
                 vars(leaf).update(vars(layer))
+                copy_settings(layer, leaf)
+                change_setting(leaf, Derivation, None)
                 setattr(parent, name, leaf)
         return self.previous(body) if self.previous else body

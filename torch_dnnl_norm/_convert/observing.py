@@ -7,40 +7,73 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from .._batch_norm.modules import FusedBatchNorm
 from .._core import torch_private
 from .._core.activations import Activation
+from .._core.devices import serves
 from .._core.isolation import cloned, random_state_kept
 from .analysis import Outcome
-from .running.waiting import Waiting
+from .running.executors import Args, Executor
+from .running.norms import Kind
+from .running.pending import Norm
+from .running.purity import TENSORS
+from .running.starting import executed_by
+
+
+class Observation(Executor):
+    def __init__(self) -> None:
+        self.outcomes: dict[Any, list[Outcome]] = defaultdict(list)
+        self.declined: dict[Any, str] = {}  # Why stock ran a layer.
+
+    def start(self, kind: Kind, layer: Any, x: Any, owns: bool, rest: Args) -> Norm | None:
+        if (norm := super().start(kind, layer, x, owns, rest)) is None:
+            self.declined[layer] = _why_declined(x)
+        return norm
+
+    def finish(self, norm: Norm, activation: Activation | None, slope: float, cause: Any) -> Any:
+        self.outcomes[norm.layer].append(Outcome(activation, norm.residual is not None, cause))
+        return super().finish(norm, activation, slope, cause)
+
+    def note_lone(self, layer: FusedBatchNorm, args: Any, kwargs: dict[str, Any]) -> None:
+        residual = args[1] if len(args) > 1 else kwargs.get("residual")
+        self.outcomes[layer].append(Outcome(layer.activation, residual is not None, None))
+
+
+def _why_declined(x: Any) -> str:
+    if not isinstance(x, Tensor):
+        return f"its input is a {type(x).__name__}, not a tensor"
+    if type(x) not in TENSORS:
+        return (
+            f"its input is a {type(x).__name__}, a subclass of Tensor, so stock runs it: "
+            "pass the model x.as_subclass(torch.Tensor)"
+        )
+    if not serves(x.device):
+        return f"there are no kernels for {x.device}, so stock runs it"
+    layout = "a nested" if x.is_nested else f"a {x.layout}".replace("torch.", "")
+    return (
+        f"the kernels do not take {layout} {x.dtype} input of {x.dim()} axes with this layer's "
+        "parameters and statistics, so stock runs it: check their dtypes and shapes"
+    )
 
 
 def observe(
     model: nn.Module, inputs: tuple[Any, ...], keywords: dict[str, Any], lone: list[FusedBatchNorm]
-) -> dict[nn.Module, list[Outcome]]:
+) -> Observation:
     """`lone` are layers of ours that derived code does not run. A hook on them changes nothing."""
-    outcomes: dict[Any, list[Outcome]] = defaultdict(list)
-
-    def listen(layer: Any, activation: Activation | None, adds: bool, cause: object) -> None:
-        outcomes[layer].append(Outcome(activation, adds, cause))
-
-    def listen_to_lone(layer: FusedBatchNorm, args: Any, kwargs: dict[str, Any]) -> None:
-        residual = args[1] if len(args) > 1 else kwargs.get("residual")
-        listen(layer, layer.activation, residual is not None, None)
-
+    observation = Observation()
     with contextlib.ExitStack() as stack:
         for context in _state_set_aside(model), random_state_kept(model), torch.no_grad():
             stack.enter_context(context)
         if torch_private.DYNAMO in sys.modules:
             stack.enter_context(torch.compiler.set_stance("force_eager"))
         for layer in lone:
-            stack.enter_context(layer.register_forward_pre_hook(listen_to_lone, with_kwargs=True))
-        stack.callback(setattr, Waiting, "listener", Waiting.listener)
-        Waiting.listener = listen
+            hook = layer.register_forward_pre_hook(observation.note_lone, with_kwargs=True)
+            stack.enter_context(hook)
+        stack.enter_context(executed_by(observation))
         model(*cloned(inputs), **cloned(keywords))
-    return outcomes
+    return observation
 
 
 @contextlib.contextmanager

@@ -1,4 +1,4 @@
-"""Chooses the modules whose classes change: as few as can reach every norm."""
+"""Chooses the methods that run in their derived form: as few as can reach every norm."""
 
 from collections.abc import Iterator
 from types import FunctionType
@@ -8,19 +8,16 @@ from torch import nn
 from torch.nn.modules.lazy import LazyModuleMixin
 
 from .._batch_norm.modules import FusedBatchNorm
+from .._core.checks import check_flag, check_model
 from .._lrn.modules import LocalResponseNorm
-from .analysis import DryRun
-from .classes import (
-    Conversion,
-    can_be_converted,
-    check_model,
-    converted_class,
-    set_class,
-    stock_class,
-)
+from .._overlay import has_foreign
+from .._sync import SyncBatchNorm
+from .._sync.stand_ins import stand_in, stock_class
+from .analysis import DryRun, direct_layers
+from .conversions import Conversion, can_be_converted, set_conversion
 from .deriving.source import nested_code
+from .running.callees import describe
 from .running.norms import is_norm
-from .sync_layers import synchronized_base
 
 _Model = TypeVar("_Model", bound=nn.Module)
 OUR_LAYERS = (FusedBatchNorm, LocalResponseNorm)
@@ -36,26 +33,20 @@ def convert(model: _Model, *, fuse: bool = True, portable: bool = False) -> _Mod
         fuse: If False, only the norm layers change, and each runs alone.
         portable: If True, pickles of the model hold stock classes, and load without this package.
     """
-    for name, option in ("fuse", fuse), ("portable", portable):
-        if not isinstance(option, bool):
-            raise TypeError(f"expected {name} to be True or False, but got {option!r}")
-    revert(model)
-
-    def change(module: nn.Module, entries: tuple[str, ...]) -> None:
-        if entries and can_be_converted(stock := stock_class(module)):
-            set_class(module, converted_class(Conversion(stock, entries, portable)))
-
-    layers = [module for module in model.modules() if is_norm(module)]
-    for layer in layers:
-        if synchronized_base(stock_class(layer)) is not None:
-            change(layer, ("forward",))
-    called: set[nn.Module] = set()
-    for parent in _parents_of_norms(model, set(), set()) if fuse else ():
-        if can_be_converted(stock_class(parent)):
-            change(parent, _choose_entries(parent, called))
-    for layer in layers:
-        if layer not in called and _is_worth_changing(layer):
-            change(layer, ("forward",))
+    check_flag("fuse", fuse)
+    check_flag("portable", portable)
+    check_model(model)
+    before = {module: (Conversion.of(module), type(module)) for module in model.modules()}
+    try:
+        revert(model)
+        for module, entries in _plan(model, fuse):
+            set_conversion(module, Conversion(entries, portable))
+    except BaseException:
+        for module, (conversion, cls) in before.items():
+            set_conversion(module, conversion)
+            if type(module) is not cls:
+                module.__class__ = cls
+        raise
     return model
 
 
@@ -63,8 +54,25 @@ def revert(model: _Model) -> _Model:
     """Undoes :func:`convert` in place, and returns the model. Layers built from ours stay."""
     check_model(model)
     for module in model.modules():
-        set_class(module, stock_class(module))
+        set_conversion(module, None)
     return model
+
+
+def _plan(model: nn.Module, fuse: bool) -> Iterator[tuple[nn.Module, tuple[str, ...]]]:
+    """Each module and its entries. Later ones are chosen with the earlier ones converted."""
+    layers = [module for module in model.modules() if is_norm(module)]
+    for layer in layers:
+        if stand_in(stock := stock_class(layer), SyncBatchNorm) is not stock:
+            yield layer, ("forward",)
+    called: set[nn.Module] = set()
+    for parent in _parents_of_norms(model, set(), set()) if fuse else ():
+        if can_be_converted(stock := stock_class(parent)):
+            entries = _choose_entries(parent, called)
+            if entries or describe(stock.forward).may_derive:
+                yield parent, entries
+    for layer in layers:
+        if layer not in called and _is_worth_changing(layer):
+            yield layer, ("forward",)
 
 
 def _parents_of_norms(
@@ -89,23 +97,18 @@ def _choose_entries(module: nn.Module, called: set[nn.Module]) -> tuple[str, ...
         run = DryRun(planning=True)
         run.follow(module, method)
         # What the analysis cannot follow, a real run often can.
-        has_norms = name == "forward" and any(map(is_norm, _direct_layers(module)))
-        if (module, method.__name__) in run.entered and (module in run.holders or has_norms):
+        has_norms = name == "forward" and any(map(is_norm, direct_layers(module)))
+        if module in run.entered and (module in run.holders or has_norms):
             entries.append(name)
-            called.update(run.outcomes)
+            if not has_foreign(module, name):
+                called.update(run.outcomes.keys() - run.doubted)
     return tuple(entries)
-
-
-def _direct_layers(module: nn.Module) -> Iterator[nn.Module]:
-    for child in module.children():
-        is_list = isinstance(child, nn.ModuleList | nn.ModuleDict)
-        yield from _direct_layers(child) if is_list else (child,)
 
 
 def _methods_that_use_children(module: nn.Module) -> Iterator[tuple[str, FunctionType]]:
     children = {name for name, _ in module.named_children()}
     members: dict[str, object] = {}
-    for cls in reversed(stock_class(module).__mro__):
+    for cls in reversed(type(module).__mro__):
         if cls is not nn.Module:
             members |= vars(cls)
     for name, method in sorted(members.items(), key=lambda item: (item[0] != "forward", item[0])):
@@ -121,9 +124,9 @@ def _methods_that_use_children(module: nn.Module) -> Iterator[tuple[str, Functio
 
 def _is_worth_changing(layer: nn.Module) -> bool:
     """For a norm that no derived code is known to call."""
-    forward = stock_class(layer).forward
+    forward = type(layer).forward
     if isinstance(layer, (*OUR_LAYERS, LazyModuleMixin)) or type(forward) is not FunctionType:
         return False
     run = DryRun(planning=True)
     run.follow(layer, forward)
-    return layer in run.outcomes
+    return layer in run.outcomes and can_be_converted(stock_class(layer))

@@ -22,3 +22,13 @@ def real(name: str, value: Any) -> float:
     if not -math.inf < value < math.inf:
         raise ValueError(f"expected {name} to be finite, but got {value}")
     return float(value)
+
+
+def check_flag(name: str, value: object) -> None:
+    if not isinstance(value, bool):
+        raise TypeError(f"expected {name} to be True or False, but got {value!r}")
+
+
+def check_model(model: object) -> None:
+    if not isinstance(model, torch.nn.Module):
+        raise TypeError(f"expected model to be an nn.Module, but got {type(model).__name__}")

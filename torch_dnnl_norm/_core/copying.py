@@ -1,16 +1,12 @@
-"""Copies and pickles of modules that need more than the usual way."""
+"""Deep copies of modules that cannot go the way of their pickles."""
 
 import copy
-import weakref
 from typing import Any, TypeVar
 
 from torch import nn
 from torch.nn.utils.parametrize import is_parametrized
 
 _Module = TypeVar("_Module", bound=nn.Module)
-
-# Modules whose pickles must not name this package. A portable module lists its own as it is saved.
-IN_PORTABLE_PICKLES: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 def deep_copy(module: _Module, memo: dict[int, Any]) -> _Module:

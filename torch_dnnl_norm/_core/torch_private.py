@@ -4,6 +4,7 @@ Each is looked up on first use, so a torch that lacks one loses only the feature
 """
 
 import functools
+import inspect
 import pkgutil
 import types
 from collections.abc import Callable
@@ -24,6 +25,7 @@ _NAMES = {
     "StopRecomputation": ("torch.utils.checkpoint:_StopRecomputationError", "checkpointing"),
     "suggest_memory_format": ("torch._prims_common:suggest_memory_format", "convert"),
     "without_dispatch_modes": ("torch.utils._python_dispatch:_disable_current_modes", "convert"),
+    "nn_builtins": ("torch._C:_nn", "convert"),
     "dispatch_modes": ("torch._C:_len_torch_dispatch_stack", "convert"),
     "function_modes": ("torch.overrides:_get_current_function_mode_stack", "convert"),
     "DefaultDeviceMode": ("torch.utils._device:DeviceContext", "convert"),
@@ -73,6 +75,12 @@ else:
     BatchNormBase = nn.BatchNorm1d.__base__
 
 
+def constant_when_traced(function: _Function) -> _Function:
+    """``torch.compiler.assume_constant_result``, which would import Dynamo."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
 def check_input_rank(layer: BatchNormBase, input: Tensor) -> None:
     layer._check_input_dim(input)
 
@@ -82,9 +90,12 @@ def version_of(tensor: Tensor) -> int:
     return tensor._version
 
 
+CALL, REPLICATE = "_call_impl", "_replicate_for_data_parallel"
+_EVERYWHERE = nn.modules.module
+
+
 def is_hooked(module: nn.Module) -> bool:
-    """Whether calling `module` does more than run its forward."""
-    everywhere = nn.modules.module
+    """Whether stock's call of `module` does more than run its forward."""
     try:
         return bool(
             module._forward_hooks
@@ -92,27 +103,70 @@ def is_hooked(module: nn.Module) -> bool:
             or module._backward_hooks
             or module._backward_pre_hooks
             or module._compiled_call_impl is not None
-            or everywhere._global_forward_hooks
-            or everywhere._global_forward_pre_hooks
-            or everywhere._global_backward_hooks
-            or everywhere._global_backward_pre_hooks
+            or _EVERYWHERE._global_forward_hooks
+            or _EVERYWHERE._global_forward_pre_hooks
+            or _EVERYWHERE._global_backward_hooks
+            or _EVERYWHERE._global_backward_pre_hooks
         )
     except AttributeError as error:
         raise _missing(str(error.name), "convert") from error
 
 
-def _has_plain_members(cls: type, *names: str) -> bool:
-    """Whether nn.Module's own `__getattr__` is what finds these attributes."""
-    return (
-        getattr(cls, "__getattr__", None) is nn.Module.__getattr__
-        and cls.__getattribute__ is object.__getattribute__
-        and not any(hasattr(cls, name) for name in names)
-    )
+def has_old_style_hooks(module: nn.Module) -> bool:
+    """Whether `register_backward_hook` has put one on it. That sees its last autograd node."""
+    is_hooked = module._backward_hooks or _EVERYWHERE._global_backward_hooks
+    return bool(is_hooked and module._get_backward_hooks()[1])
 
 
-has_plain_members: Callable[..., bool] = functools.lru_cache(4096)(_has_plain_members)
+def call_methods(cls: type[nn.Module]) -> tuple[object, object]:
+    """What calling an instance goes through."""
+    return cls.__call__, cls._call_impl
+
+
+@constant_when_traced
+def has_plain_members(cls: Any, names: tuple[str, ...]) -> bool:
+    """Whether nn.Module's own `__getattr__` is what finds these attributes.
+
+    A cache would miss later patches, and keep alive the classes that tools make for one module.
+    """
+    for base in cls.__mro__[:-1]:
+        if not base.__dict__.keys().isdisjoint(names):
+            return False
+    is_stock = getattr(cls, "__getattr__", None) is _MODULE_GETATTR
+    return is_stock and cls.__getattribute__ is object.__getattribute__
+
+
+_MODULE_GETATTR = nn.Module.__getattr__
 # Where `__getattr__` looks, after a failed lookup that takes ten times as long.
 CHILDREN, PARAMETERS, BUFFERS = "_modules", "_parameters", "_buffers"
+CONVOLVE = "_conv_forward"
+
+
+def checkpoint_of(pack: Any) -> tuple[Any, bool] | None:
+    """If `pack` is the hook of a checkpoint: that checkpoint, and whether this is its rerun."""
+    pack = inspect.unwrap(pack)
+    if getattr(pack, "__module__", None) != "torch.utils.checkpoint":
+        return None
+    cells = dict(zip(pack.__code__.co_freevars, pack.__closure__, strict=True))
+    if "frame" in cells:
+        return cells["frame"].cell_contents, False
+    return (cells["target_frame_ref"].cell_contents(), True) if "gid" in cells else None
+
+
+def compile_backend_of(module: nn.Module) -> object:
+    """The backend of ``torch.compile(module)``, or of ``module.compile()``, or None."""
+    found: Any = vars(module).get("dynamo_ctx")
+    if found is None and (call := module._compiled_call_impl) is not None:
+        found = inspect.getclosurevars(call).nonlocals.get("self")
+    found = getattr(found, "callback", None)
+    while hasattr(found, "_torchdynamo_orig_backend"):
+        found = found._torchdynamo_orig_backend
+    return getattr(found, "compiler_name", None)
+
+
+def unversioned(tensor: Tensor) -> Tensor:
+    """An alias through which autograd sees no write. Unlike `.data`, any tracer takes it."""
+    return torch.ops.aten._unsafe_view.default(tensor, list(tensor.shape))
 
 
 def replace_buffers(module: nn.Module, replace: Callable[[Any], Any]) -> None:
@@ -121,6 +175,9 @@ def replace_buffers(module: nn.Module, replace: Callable[[Any], Any]) -> None:
 
 
 def shares_memory(tensor: Tensor, buffer: Tensor) -> bool:
+    """True, too, for a tensor whose memory cannot be told, such as a sparse one."""
+    if tensor.layout is not torch.strided:
+        return True
     if torch.compiler.is_dynamo_compiling():  # It cannot trace storages.
         return tensor is buffer or tensor._base is buffer
     return tensor.untyped_storage() is buffer.untyped_storage()
@@ -141,9 +198,12 @@ def add_to_cache_keys(extensions: object, name: str, version: str) -> None:
     getattr(extensions, "custom_backend_codegen_configs", {})[name] = settings
 
 
-def constant_when_traced(function: _Function) -> _Function:
-    """``torch.compiler.assume_constant_result``, which would import Dynamo."""
-    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+def never_compiled_alone(function: _Function, nor_callees: bool = True) -> _Function:
+    """Dynamo starts no graph in `function`. It may still trace into it."""
+    frames = torch._C._dynamo.eval_frame
+    skip, usual = frames._FrameAction.SKIP, frames._FrameAction.DEFAULT
+    strategy = frames._FrameExecStrategy(skip, skip if nor_callees else usual)
+    frames.set_code_exec_strategy(function.__code__, strategy)
     return function
 
 

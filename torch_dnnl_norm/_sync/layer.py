@@ -1,7 +1,6 @@
 """The SyncBatchNorm module."""
 
-from collections.abc import Callable
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -19,6 +18,7 @@ from .._core.copying import deep_copy
 from .._core.enums import Flags
 from .._core.routing import uses_kernels
 from .exchange import Peers, peers_in
+from .synchronizing import synchronize
 from .training import train_layer
 
 
@@ -33,7 +33,6 @@ class SyncBatchNorm(FusedBatchNorm, nn.BatchNorm2d, nn.BatchNorm1d, nn.BatchNorm
     """
 
     _stock_layout = False  # Set on a layer that took a stock one's place.
-    _synchronize: ClassVar[Callable[[nn.Module, Any], nn.Module]]  # Supplied by the converter.
 
     def __init__(
         self,
@@ -127,7 +126,7 @@ class SyncBatchNorm(FusedBatchNorm, nn.BatchNorm2d, nn.BatchNorm1d, nn.BatchNorm
         layer if it is such a layer itself.
         """
         check_group(process_group)
-        return SyncBatchNorm._synchronize(module, process_group)
+        return synchronize(module, process_group, SyncBatchNorm)
 
 
 def check_group(group: Any) -> None:

@@ -23,7 +23,3 @@ __all__ = [
     "LRNForwardResult",
     "Relu",
 ]
-
-# New pickles name this module. Those of 0.1.0 name `_batch_norm` and `_lrn`, which must stay.
-for _name in __all__:
-    globals()[_name].__module__ = __name__

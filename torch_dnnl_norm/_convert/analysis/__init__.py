@@ -1,5 +1,5 @@
 """Tells what derived code would do, without running any of the program."""
 
-from .dry_run import LOST, DryRun, Outcome
+from .dry_run import LOST, STORING_METHODS, DryRun, Outcome, direct_layers
 
-__all__ = ["LOST", "DryRun", "Outcome"]
+__all__ = ["LOST", "STORING_METHODS", "DryRun", "Outcome", "direct_layers"]

@@ -1,33 +1,29 @@
-"""A Run that makes the same decisions as a real one, but touches no tensor and calls nothing."""
+"""An executor that touches no tensor and calls nothing, for the same rules as a real run's."""
 
 import contextlib
 import inspect
-from collections import defaultdict
-from collections.abc import Callable, Iterator
-from functools import partial
+from collections import Counter, defaultdict
+from collections.abc import Iterator
 from types import FunctionType, MethodType
 from typing import Any, NamedTuple
 
-from torch import Tensor, nn
+from torch import nn
 
 from ..._core.activations import Activation
 from ..deriving import derive
-from ..running import norms
-from ..running.callees import TENSOR_METHODS, Callee, describe
-from ..running.purity import (
-    SCALARS,
-    TENSORS,
-    is_plain_attribute,
-    is_plain_container,
-    place_of_inherited,
-)
-from ..running.run import Args, Kwargs, Prepared, Run
-from ..running.values import TensorMethod, Value, fresh, is_owned
-from ..running.waiting import OPERATORS
+from ..running.executors import Args, Executor, Kwargs, Prepared
+from ..running.norms import WRITTEN_OUT, Kind
+from ..running.purity import SCALARS, TENSORS, is_plain_attribute, is_plain_container
+from ..running.run import Run
+from ..running.values import OtherMethod
 from .interpreter import UNKNOWN, Frame, is_plain_data, try_calling
 
 LOST = "lost"  # The cause for a norm whose fate depends on the input.
+STORING_METHODS = ("append", "extend", "insert")
 _DEEPEST_CALL = 40
+# Both sides of an unknown test are followed, which would take exponential time without these.
+_MOST_GUESSED_CALLS = 8
+_STEPS_FOR_EACH_MODULE, _FEWEST_STEPS = 200, 5000
 _LISTINGS = (nn.ModuleDict.items, nn.ModuleDict.values, nn.ModuleDict.keys)
 
 
@@ -40,70 +36,87 @@ class Outcome(NamedTuple):
     conditional: bool = False
 
 
-class _Norm:
-    input, residual = UNKNOWN, None
+def direct_layers(module: nn.Module) -> Iterator[nn.Module]:
+    """Those that `module`'s own code is expected to call."""
+    for child in module.children():
+        is_list = isinstance(child, nn.ModuleList | nn.ModuleDict)
+        yield from direct_layers(child) if is_list else (child,)
 
-    def __init__(self, layer: nn.Module | None, planning: bool) -> None:
-        self.layer, self.planning = layer, planning
+
+class _Norm:
+    """An unknown operand is taken to be a tensor that fits."""
+
+    input, residual, snapshots = UNKNOWN, None, ()
+
+    def __init__(self, layer: Any, updates: bool, takes_vectors: bool) -> None:
+        self.layer, self.updates, self.takes_vectors = layer, updates, takes_vectors
 
     def changes(self, tensor: object) -> bool:
-        if self.layer is None or self.planning or not self.layer.training:
-            return False
-        return any(tensor is buffer for buffer in self.layer.buffers())
+        return self.updates and any(tensor is buffer for buffer in self.layer.buffers())
+
+    def combine(self, operator: str, operand: object) -> bool:
+        takes = self.takes_vectors and type(operand) in DryRun.tensors
+        self.takes_vectors = takes and operator in ("Mult", "Div")
+        return takes
 
     def add(self, residual: object, owns: bool, comes_first: bool) -> bool:
-        """An unknown term is taken to be a tensor that fits."""
         self.residual = residual if residual is UNKNOWN else self.residual
         return residual is UNKNOWN
 
 
-class DryRun(Run):
+class _TooLong(Exception):
+    pass
+
+
+class DryRun(Executor):
     """
     Args:
-        planning: Ignores what may change later: hooks, and whether the model is training.
+        planning: Ignores what may change later: hooks, patches, and whether the model is training.
     """
 
+    tensors = (*TENSORS, type(UNKNOWN))
+
     def __init__(self, *, planning: bool) -> None:
-        self.planning = planning
+        self.planning, self.run = planning, Run(self)
         self.outcomes: dict[nn.Module, list[Outcome]] = defaultdict(list)
-        self.entered: set[tuple[nn.Module, str]] = set()
+        self.entered: dict[nn.Module, set[FunctionType]] = defaultdict(set)
         self.refusals: dict[nn.Module, str] = {}  # Why a module's code runs as written.
         self.holders: set[nn.Module] = set()  # Whose code runs while a norm may be waiting.
+        self.doubted: set[nn.Module] = set()  # Norms that derived code may not be the one to call.
+        self._conditions_at: dict[FunctionType, int] = {}
         self._owners: list[nn.Module] = []
-        self._conditions = 0
+        self._conditions = self._steps_left = 0
+        self._guessed_calls: Counter[object] = Counter()
 
-    def follow(self, module: nn.Module, method: FunctionType) -> None:
+    def follow(self, module: nn.Module, method: Any) -> None:
         """Follows one call from outside, with unknown arguments."""
         self._owners = [module]
+        self._steps_left = _FEWEST_STEPS + _STEPS_FOR_EACH_MODULE * len(list(module.modules()))
         has_parameter = (
             method.__code__.co_argcount > 1 or method.__code__.co_flags & inspect.CO_VARARGS
         )
         args = (module, UNKNOWN) if has_parameter else (module,)
-        if (prepared := self.prepare_known(method, args, {}, True)) is not None:
-            prepared()
-        self.flush(None)
+        try:
+            if (prepared := self.run.prepare_known(method, args, {}, True)) is not None:
+                prepared()
+        except (_TooLong, RecursionError):
+            self.lose_track()
+            self.holders.update(self._owners)
+            self._conditions = 0
+        self.run.flush(None)
 
     # For the interpreter.
 
-    def attribute(self, owner: Any, name: str) -> Any:
-        if owner is UNKNOWN or (self.planning and name == "training"):
-            return UNKNOWN
-        cls = type(owner)
-        if isinstance(owner, type) or is_plain_attribute(cls, name):
-            return try_calling(getattr, owner, name)
-        getter = getattr(getattr(cls, name, None), "fget", None)
-        if type(getter) is not FunctionType:
-            return UNKNOWN
-        prepared = self._enter(getter, [owner], {})
-        return UNKNOWN if prepared is None else self.final(prepared())
+    def step(self) -> None:
+        self._steps_left -= 1
+        if self._steps_left < 0:
+            raise _TooLong
 
     def lose_track(self) -> None:
-        if self.waiting is not None:
-            self.holders.update(self._owners[-2:])
-        self.flush(LOST)
+        self.run.flush(LOST)
 
     def after_call(self) -> None:
-        if self.waiting is not None:
+        if self.run.waiting is not None:
             self.holders.add(self._owners[-1])
 
     @contextlib.contextmanager
@@ -114,94 +127,65 @@ class DryRun(Run):
         finally:
             self._conditions -= 1
 
+    # What it knows of the program.
+
+    def only_runs_forward(self, module: nn.Module) -> bool:  # type: ignore[override]
+        return self.planning or Executor.only_runs_forward(module)
+
+    def patch_within(self, function: Any) -> str | None:  # type: ignore[override]
+        return None if self.planning else Executor.patch_within(function)
+
+    def is_converted(self, module: Any) -> bool:
+        return module is self._owners[0] or super().is_converted(module)
+
+    def is_new(self, result: Any, input: Any) -> bool:
+        return result is UNKNOWN
+
+    def passes_through(self, x: Any, rank: int | None, p: Any, training: Any, inplace: Any) -> bool:
+        return self.planning or super().passes_through(x, None, p, training, inplace)
+
     # In place of what touches tensors or calls the program.
 
-    def method(self, x: Any, name: str) -> Any:
-        if name in TENSOR_METHODS and (x is UNKNOWN or type(x) is Value or type(x) in TENSORS):
-            return TensorMethod(x, name)
-        return self.attribute(self.owner(x, name), name)
+    def attribute(self, owner: Any, name: str) -> Any:  # type: ignore[override]
+        if owner is UNKNOWN or (self.planning and name == "training"):
+            return UNKNOWN
+        cls = type(owner)
+        if isinstance(owner, type) or is_plain_attribute(cls, name):
+            return try_calling(getattr, owner, name)
+        getter = getattr(getattr(cls, name, None), "fget", None)
+        if type(getter) is not FunctionType:
+            return UNKNOWN
+        prepared = self.enter(self.run, getter, [owner], {})
+        return UNKNOWN if prepared is None else self.run.final(prepared())
 
     def inherited(self, after: type, x: Any, name: str) -> Any:
-        is_plain = place_of_inherited(type(x), after, name) is not None
-        return super().inherited(after, x, name) if is_plain else UNKNOWN
+        return UNKNOWN
 
-    def iterable(self, x: Any) -> Any:
-        return x if is_plain_container(type(x)) else UNKNOWN
+    def operate(self, name: str, left: Any, right: Any) -> Any:
+        if not is_plain_data([left, right]):
+            return UNKNOWN
+        return try_calling(super().operate, name.removesuffix("InPlace"), left, right)
 
-    def add(self, left: Any, right: Any, in_place: bool = False) -> Any:
-        if (total := self._add_to_norm(left, right, in_place)) is not None:
-            return total
-        is_new = not in_place or is_owned(left) or is_plain_data(left)
-        total = self.arithmetic("Add", left, right)
-        if in_place and not is_plain_data(left):
-            self.flush()
-        return total if is_new else UNKNOWN
+    def iterate(self, items: Any, between: Any) -> Any:
+        return UNKNOWN
 
-    def arithmetic(self, name: str, left: Any, right: Any) -> Any:
-        if is_plain_data([left, right]):
-            return try_calling(OPERATORS[name], left, right)
-        self.operand(left), self.operand(right)
-        return fresh(UNKNOWN)
-
-    def _is_inert(self, x: Any) -> bool:
-        return x is UNKNOWN or super()._is_inert(x)
-
-    def _only_runs_forward(self, module: nn.Module) -> bool:
-        return self.planning or super()._only_runs_forward(module)
-
-    def _guarded(self, layer: Any, prepared: Prepared) -> Prepared:
-        return prepared
-
-    def _may_call_norms(self, args: Args, is_method: bool) -> bool:
-        is_root = is_method and args[0] is self._owners[0]
-        return is_root or super()._may_call_norms(args, is_method)
-
-    def _enter(self, function: FunctionType, args: Args, kwargs: Kwargs) -> Prepared | None:
-        is_method = bool(args) and isinstance(args[0], nn.Module)
-        owner = args[0] if is_method else self._owners[-1]
-        if isinstance(derived := derive(function), str):
-            self.refusals.setdefault(owner, f"{function.__qualname__} runs as written: {derived}")
-            return None
-        if len(self._owners) > _DEEPEST_CALL or self._owners.count(owner) > 8:
-            self.lose_track()
-            return None
-        self.entered.add((owner, function.__name__))
-        if norms.is_norm(owner):
-            self.layer = owner
-
-        def call() -> Any:
-            self._owners.append(owner)
-            result = Frame.of(self, function, args, kwargs).call(derived.tree)
-            self._owners.pop()
-            return result
-
-        return call
-
-    def _as_written(self, callee: Any, args: Args, kwargs: Kwargs) -> Prepared:
-        if callee is UNKNOWN:
-            self.lose_track()
-        self.flush(callee)
-        return self._bound(callee, [self.real(a) for a in args], self.real_values(kwargs))
-
-    def _read(self, function: Any, args: Args, kwargs: Kwargs) -> Prepared:
-        args = [self.operand(each, function) for each in (*args, *kwargs.values())]
-        return self._bound(function, args, kwargs)
-
-    def _bound(self, callee: Any, args: Args, kwargs: Kwargs) -> Prepared:
-        if type(callee) is MethodType:
-            callee, args = callee.__func__, [callee.__self__, *args]
-        result = UNKNOWN if kwargs else self._evaluate(callee, args)
+    def bind(self, callee: Any, args: Args, kwargs: Kwargs) -> Prepared:
+        result = self.call(callee, args, kwargs)
         return lambda: result
 
-    def _evaluate(self, function: Any, args: Args) -> Any:
+    def call(self, function: Any, args: Args, kwargs: Kwargs) -> Any:
         """The result of a call that only looks at the model's structure."""
-        role = describe(function).role
+        if kwargs:
+            return UNKNOWN
+        if type(function) is MethodType:
+            function, args = function.__func__, [function.__self__, *args]
+        role = self.describe(function).role
         if role == "getattr" and args[0] is not UNKNOWN and type(args[1]) is str:
             if not is_plain_attribute(type(args[0]), args[1]):
                 return UNKNOWN
             return try_calling(function, *args)
-        if function is isinstance and len(args) == 2 and args[0] is not UNKNOWN:
-            return try_calling(function, *args)
+        if (function is isinstance or function is issubclass) and len(args) == 2:
+            return UNKNOWN if args[0] is UNKNOWN else try_calling(function, *args)
         if not all(type(each) in SCALARS or is_plain_container(type(each)) for each in args):
             return UNKNOWN
         if role == "iterator" or any(function is each for each in _LISTINGS):
@@ -209,35 +193,52 @@ class DryRun(Run):
         is_safe = function is len or (role == "reader" and is_plain_data(list(args)))
         return try_calling(function, *args) if is_safe else UNKNOWN
 
-    def _new(self, result: Any, input: Any) -> Prepared:
-        return fresh(UNKNOWN)
+    def enter(self, run: Any, function: FunctionType, args: Args, kwargs: Kwargs) -> Any:
+        is_method = bool(args) and isinstance(args[0], nn.Module)
+        owner = args[0] if is_method else self._owners[-1]
+        if isinstance(derived := derive(function), str):
+            self.refusals.setdefault(owner, f"{function.__qualname__} runs as written: {derived}")
+            return None
+        self._guessed_calls[owner, function] += self._conditions > 0
+        is_repeated = self._guessed_calls[owner, function] > _MOST_GUESSED_CALLS
+        if is_repeated or len(self._owners) > _DEEPEST_CALL:
+            self.lose_track()
+            return None
+        self.entered[owner].add(function)
 
-    def _on_reader(self, function: Any, known: Callee, args: Args, kwargs: Kwargs) -> Any:
-        if function is isinstance and len(args) == 2 and args[0] is self.waiting is not None:
-            return partial(try_calling, issubclass, Tensor, args[1])
-        return super()._on_reader(function, known, args, kwargs)
+        def call() -> Any:
+            self._owners.append(owner)
+            self._conditions_at[function] = conditions = self._conditions
+            result = Frame.of(self, function, args, kwargs).call(derived.tree)
+            self._owners.pop()
+            inner = inspect.unwrap(function)
+            if inner not in self.entered[owner] or self._conditions_at.get(inner, 0) > conditions:
+                self._doubt(owner, inner)
+            return result
 
-    def _on_dropout(self, function: Any, known: Callee, args: Args, kwargs: Kwargs) -> Any:
-        if self.planning and args and type(args[0]) is Value:  # It is inactive in eval mode.
-            return args[0]
-        return super()._on_dropout(function, known, args, kwargs)
+        return call
 
-    def _has_rank(self, x: Value, rank: int) -> bool:
-        return True
+    def _doubt(self, owner: nn.Module, function: Any) -> None:
+        """A decorator calls `function` from code that is not followed, or may."""
+        name = getattr(function, "__qualname__", "its method")
+        self.refusals.setdefault(owner, f"{name} runs as written: its decorator cannot be followed")
+        for layer in self.outcomes.keys() & direct_layers(owner):
+            self.outcomes[layer].append(Outcome(None, False, LOST))
+            self.doubted.add(layer)
 
-    def _start(self, make: Callable[..., Any], layer: Any, x: Any, *more: Any) -> Any:
-        return super()._start(lambda layer, *_: _Norm(layer, self.planning), layer, x)
+    def start(self, kind: Kind, layer: Any, x: Any, owns: bool, rest: Args) -> Any:
+        if kind is not WRITTEN_OUT:
+            return _Norm(layer, layer is not None and layer.training and not self.planning, False)
+        return _Norm(layer, False, True) if type(rest[1]) in self.tensors else None
 
-    def _lrn(self, args: Args) -> Any:
-        self._record(self.layer, None, False, None)
+    def finish(self, norm: Any, activation: Activation | None, slope: float, cause: Any) -> Any:
+        if type(cause) is OtherMethod and cause.bound is UNKNOWN:
+            cause = cause if cause.name in STORING_METHODS else UNKNOWN
+        cause = LOST if cause is UNKNOWN else cause
+        self.holders.update(self._owners[-2 if cause is LOST else -1 :])
+        outcome = Outcome(activation, norm.residual is not None, cause, self._conditions > 0)
+        self.outcomes[norm.layer].append(outcome)
         return UNKNOWN
 
-    def _finish(self, activation: Activation | None, slope: float, cause: object) -> None:
-        assert self.waiting is not None
-        self._record(self.norm.layer, activation, self.norm.residual is not None, cause)
-        self.waiting.tensor = UNKNOWN
-        self.waiting = self.norm = None
-
-    def _record(self, layer: Any, activation: Activation | None, adds: bool, cause: object) -> None:
-        self.holders.add(self._owners[-1])
-        self.outcomes[layer].append(Outcome(activation, adds, cause, self._conditions > 0))
+    def snapshot(self, layer: nn.Module) -> None:
+        return None

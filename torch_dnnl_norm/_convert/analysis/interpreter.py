@@ -29,7 +29,10 @@ _OPERATORS: dict[type, Callable[..., Any]] = {
 }
 
 
-class Helpers(Protocol):
+class Analysis(Protocol):
+    run: Any
+
+    def step(self) -> None: ...
     def attribute(self, owner: Any, name: str) -> Any: ...
     def lose_track(self) -> None: ...
     def after_call(self) -> None: ...
@@ -67,14 +70,17 @@ def _always_raises(body: list[ast.stmt]) -> bool:
 
 
 class Frame:
-    def __init__(self, run: Helpers, variables: dict[str, Any], namespace: dict[str, Any]) -> None:
-        self.run, self.variables, self.namespace = run, variables | {RUN: run}, namespace
+    def __init__(
+        self, analysis: Analysis, variables: dict[str, Any], namespace: dict[str, Any]
+    ) -> None:
+        self.analysis, self.namespace = analysis, namespace
+        self.variables = variables | {RUN: analysis.run}
         self.until_return = contextlib.ExitStack()
         self.may_have_left = False
 
     @classmethod
     def of(
-        cls, run: Helpers, function: FunctionType, args: Sequence[Any], kwargs: dict[str, Any]
+        cls, analysis: Analysis, function: FunctionType, args: Sequence[Any], kwargs: dict[str, Any]
     ) -> "Frame":
         """Arguments that are missing, and have no default, are unknown."""
         code = function.__code__
@@ -85,7 +91,7 @@ class Frame:
             bound = inspect.signature(function, follow_wrapped=False).bind_partial(*args, **kwargs)
             bound.apply_defaults()
             variables |= bound.arguments
-        return cls(run, variables, function.__globals__)
+        return cls(analysis, variables, function.__globals__)
 
     def call(self, tree: ast.FunctionDef) -> Any:
         result = None
@@ -95,11 +101,12 @@ class Frame:
             except _Jump as jump:
                 result = jump.value
             if self.may_have_left:
-                self.run.lose_track()
+                self.analysis.lose_track()
         return UNKNOWN if self.may_have_left else result
 
     def _block(self, body: list[ast.stmt]) -> None:
         for statement in body:
+            self.analysis.step()
             self._statement(statement)
 
     def _statement(self, node: ast.stmt) -> None:
@@ -161,6 +168,7 @@ class Frame:
         """Returns whether it ended without a break."""
 
         def once(item: Any) -> bool:
+            self.analysis.step()
             self._assign(target, item)
             try:
                 body()
@@ -179,17 +187,17 @@ class Frame:
     def _either(self, *branches: Callable[[], object]) -> None:
         """Takes each branch, and keeps what they agree on."""
         before, ends = self.variables, []
-        self.run.lose_track()
+        self.analysis.lose_track()
         for branch in branches:
             self.variables = dict(before)
             try:
-                with self.run.perhaps():
+                with self.analysis.perhaps():
                     branch()
                 ends.append(self.variables)
             except _Jump:
                 self.may_have_left = True
-                self.until_return.enter_context(self.run.perhaps())
-            self.run.lose_track()
+                self.until_return.enter_context(self.analysis.perhaps())
+            self.analysis.lose_track()
         if not ends:
             raise _Jump(ast.Return)
         self.variables = {
@@ -206,9 +214,9 @@ class Frame:
                 scopes = self.variables, self.namespace, vars(builtins)
                 return next((scope[name] for scope in scopes if name in scope), UNKNOWN)
             case ast.Attribute(ast.Name(owner), name) if owner == RUN:
-                return getattr(self.run, name)
+                return getattr(self.analysis.run, name)
             case ast.Attribute(owner, name):
-                return self.run.attribute(self._value(owner), name)
+                return self.analysis.attribute(self._value(owner), name)
             case ast.Call():
                 return self._call(node)
             case ast.IfExp(test, body, orelse):
@@ -282,11 +290,11 @@ class Frame:
         if isinstance(callee, ast.FunctionDef):
             names = (each.arg for each in (*callee.args.posonlyargs, *callee.args.args))
             variables = self.variables | dict(zip(names, args, strict=False)) | kwargs
-            return Frame(self.run, variables, self.namespace).call(callee)
+            return Frame(self.analysis, variables, self.namespace).call(callee)
         if not (_is_helper(node) or (isinstance(node.func, ast.Call) and _is_helper(node.func))):
             return UNKNOWN
         result = callee(*args, **kwargs)
-        self.run.after_call()
+        self.analysis.after_call()
         return result
 
 

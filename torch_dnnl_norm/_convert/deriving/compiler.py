@@ -24,8 +24,10 @@ def derive(function: FunctionType) -> Derived | str:
     if (known := _DERIVED.get(id(code))) is None:
         try:
             known = code, _compile(code, function.__globals__)
-        except (NotDerivable, SyntaxError, RecursionError) as reason:
+        except (NotDerivable, SyntaxError) as reason:
             known = code, str(reason)
+        except RecursionError:
+            known = code, "it is nested too deeply"
         _DERIVED[id(code)] = known
     return known[1]
 

@@ -190,8 +190,10 @@ class Expressions:
                 return changed(
                     node, left=self.operand(left), comparators=list(map(self._later, others))
                 )
-            case ast.BinOp(left, _, right):
-                return changed(node, left=self.operand(left), right=self._later(right))
+            case ast.BinOp(left, operator, right):
+                cause = ast.Constant(type(operator).__name__)
+                left = ast.copy_location(helper("operand", self.lazy(left), cause), left)
+                return changed(node, left=left, right=self._later(right))
             case ast.UnaryOp(operator, value):
                 is_not = isinstance(operator, ast.Not)
                 return changed(node, operand=self.test(value) if is_not else self.operand(value))

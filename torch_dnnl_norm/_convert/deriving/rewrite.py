@@ -10,7 +10,9 @@ from .expressions import RUN, Expressions, changed, helper
 from .liveness import last_reads, names_in
 from .source import Definition, NotDerivable, first_line, nested_code
 
-_SEE_VARIABLES = {"locals", "vars", "dir", "eval", "exec", "breakpoint"}
+_SEE_VARIABLES = {"locals", "vars", "dir", "eval", "exec"}
+# Each starts a debugger in its caller's frame, or hands that frame out.
+_SEE_FRAMES = {"f_locals", "set_trace", "breakpoint", "breakpointhook", "currentframe", "_getframe"}
 _SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 
 
@@ -20,7 +22,7 @@ def rewrite(definition: Definition, code: CodeType, class_name: str | None) -> a
         raise NotDerivable("it is a generator")
     for node in ast.walk(definition):
         name = getattr(node, "id", None) or getattr(node, "attr", None)
-        if name == "f_locals" or (name in _SEE_VARIABLES and isinstance(node, ast.Name)):
+        if name in _SEE_FRAMES or (name in _SEE_VARIABLES and isinstance(node, ast.Name)):
             raise NotDerivable(f"it uses {name}")
     if isinstance(definition, ast.Lambda):
         body: list[ast.stmt] = [ast.copy_location(ast.Return(definition.body), definition.body)]
@@ -64,7 +66,11 @@ class _Statements:
         scopes = [n for n in nodes if isinstance(n, Definition | ast.GeneratorExp)]
         # Code that runs at some later time must not find a Value in a variable.
         captured = names_in(*scopes).intersection(code.co_cellvars)
-        holders = {*code.co_varnames, *code.co_cellvars} - captured - {"self"}
+        # Since Python 3.12, a comprehension's variable is listed too, and may share such a name.
+        outer = {
+            name for n in nodes if isinstance(n, ast.Global | ast.Nonlocal) for name in n.names
+        }
+        holders = {*code.co_varnames, *code.co_cellvars} - captured - outer - {"self"}
         positional = [*definition.args.posonlyargs, *definition.args.args]
         first = positional[0].arg if positional else "self"
         self.local_functions = self._derive_local_functions(body, [*nodes, *positional])

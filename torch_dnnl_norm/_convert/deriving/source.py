@@ -3,14 +3,17 @@
 import __future__
 
 import ast
+import contextlib
 import functools
 import linecache
+import re
 import warnings
 from collections.abc import Iterator
 from types import CodeType
 from typing import Any, NamedTuple
 
 Definition = ast.FunctionDef | ast.Lambda
+_UNNAMED = "<a model's source>"
 
 
 class NotDerivable(Exception):
@@ -25,9 +28,24 @@ class Source(NamedTuple):
 def compile_like(code: CodeType, statements: list[ast.stmt]) -> CodeType:
     """Compiles `statements` as if they stood in `code`'s file."""
     flags = code.co_flags & __future__.annotations.compiler_flag | ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # The user saw them on import.
+    with _quiet(code.co_filename):
         return compile(ast.Module(statements, []), code.co_filename, "exec", flags, True)
+
+
+@contextlib.contextmanager
+def _quiet(file: str) -> Iterator[None]:
+    """Hides the compiler's warnings about `file`, which the user saw on import.
+
+    `catch_warnings` replaces the filters of the whole process, so threads would corrupt them.
+    """
+    filters: Any = warnings.filters
+    module = re.compile(re.escape(file.removesuffix(".py")))
+    filters.insert(0, ours := ("ignore", None, Warning, module, 0))
+    try:
+        yield
+    finally:
+        with contextlib.suppress(ValueError):  # Another thread has reset them.
+            filters.remove(ours)
 
 
 def nested_code(code: CodeType) -> Iterator[CodeType]:
@@ -42,6 +60,14 @@ def first_line(node: Any) -> int:
 
 
 def find_source(code: CodeType, namespace: dict[str, Any]) -> Source:
+    try:
+        return _find_in_cache(code, namespace)
+    except NotDerivable:  # The cached text may be older than a reload.
+        linecache.checkcache(code.co_filename)
+        return _find_in_cache(code, namespace)
+
+
+def _find_in_cache(code: CodeType, namespace: dict[str, Any]) -> Source:
     text = "".join(linecache.getlines(code.co_filename, namespace))
     if not text:
         raise NotDerivable("its source is not available")
@@ -64,9 +90,8 @@ def find_source(code: CodeType, namespace: dict[str, Any]) -> Source:
 @functools.lru_cache(maxsize=16)
 def _parse(text: str) -> list[ast.stmt]:
     try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            return ast.parse(text).body
+        with _quiet(_UNNAMED):
+            return ast.parse(text, _UNNAMED).body
     except (SyntaxError, ValueError):
         return []
 

@@ -1,4 +1,4 @@
-"""Turns each kind of norm call into a `Norm`, or declines it.
+"""The kinds of norm: what each is called with, and how that call becomes a `Norm`.
 
 A Norm runs late, so it must not fail. Whatever might is declined, and stock code then raises its
 own error on the program's own line.
@@ -7,7 +7,7 @@ own error on the program's own line.
 import inspect
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -25,28 +25,33 @@ from ..._core.routing import has_kernels
 from ..._core.torch_private import BatchNormBase
 from ..._lrn import ops as lrn_ops
 from ..._sync import SyncBatchNorm
-from .frozen import USUAL_EPS, Frozen
+from . import pending
+from .pending import Norm
 from .purity import TENSORS
-from .values import Norm
 
 _NUMBERS = (float, int)
 
 
-def _defaults(function: Callable[..., Any]) -> dict[str, Any]:
+class Kind(NamedTuple):
+    """One way to call a norm."""
+
+    # Takes the layer, the input, whether nothing else can see that, and the other arguments.
+    start: Callable[..., Norm | None]
+    parameters: dict[str, Any]  # With their defaults. A layer's forward has `self` first.
+    waits: bool = True  # For an add and an activation.
+    applies: Callable[[Any], bool] | None = None  # To this layer, whatever its input.
+
+
+def defaults(function: Callable[..., Any]) -> dict[str, Any]:
     return {name: p.default for name, p in inspect.signature(function).parameters.items()}
-
-
-BATCH_NORM_PARAMETERS = _defaults(F.batch_norm)
-LRN_PARAMETERS = _defaults(F.local_response_norm)
-DROPOUT_PARAMETERS = _defaults(F.dropout)
 
 
 def bind(
     parameters: dict[str, Any], args: Sequence[Any], kwargs: Mapping[str, Any]
-) -> list[Any] | None:
+) -> Sequence[Any] | None:
     """Every argument, in order. One that is missing comes out as `inspect.Parameter.empty`."""
     if len(args) == len(parameters) and not kwargs:
-        return list(args)
+        return args
     later = list(parameters)[len(args) :]
     if len(args) > len(parameters) or any(name not in later for name in kwargs):
         return None
@@ -55,69 +60,73 @@ def bind(
 
 def is_norm(module: object) -> bool:
     """Whether `module` is a BatchNorm or an LRN, of any library."""
-    return _is_norm_class(type(module))
+    return isinstance(module, BatchNormBase | nn.LocalResponseNorm) or is_written_out(type(module))
 
 
 @torch_private.constant_when_traced
-def _is_norm_class(cls: type) -> bool:
-    # Each library has a frozen BatchNorm of its own, and they share only the name.
-    return issubclass(cls, (BatchNormBase, nn.LocalResponseNorm)) or (
-        issubclass(cls, nn.Module) and any("FrozenBatchNorm" in c.__name__ for c in cls.__mro__)
-    )
+def is_written_out(cls: type) -> bool:
+    """Each library has a frozen BatchNorm of its own, in arithmetic. They share only the name."""
+    for base in cls.__mro__:
+        if "FrozenBatchNorm" in base.__name__:
+            return issubclass(cls, nn.Module)
+    return False
 
 
-def _stock_norm(layer: nn.Module | None, x: Tensor, state: State, owns: bool) -> Norm:
+def _in_stocks_place(layer: Any, x: Tensor, owns: bool, state: State) -> pending.BatchNorm:
     synchronized = isinstance(layer, SyncBatchNorm) and layer._peers() is not None
     arranged = in_stock_layout(x, state, synchronized)
-    return Norm(layer, arranged, state, owns or arranged is not x)
+    return pending.BatchNorm(layer, arranged, owns or arranged is not x, state)
 
 
-def of_stock_layer(layer: BatchNormBase, x: Any, owns: bool) -> Norm | None:
+def _stock_layer(layer: BatchNormBase, x: Any, owns: bool) -> Norm | None:
     if type(x) not in TENSORS:
         return None
     torch_private.check_input_rank(layer, x)
     state = state_of(layer, layer.training)
-    return _stock_norm(layer, x, state, owns) if accepts(x, state) else None
+    return _in_stocks_place(layer, x, owns, state) if accepts(x, state) else None
 
 
-def of_our_layer(layer: FusedBatchNorm, x: Any, owns: bool) -> Norm | None:
+def _our_layer(layer: FusedBatchNorm, x: Any, owns: bool) -> Norm | None:
     state = state_of(layer, layer.training and not layer._frozen)
     if not accepts(x, state) or x.shape[1] != layer.num_features:
         return None
     layer._check_input_dim(x)
     if not isinstance(layer, SyncBatchNorm):
-        return Norm(layer, x, state, owns)
-    norm = (_stock_norm if layer._stock_layout else Norm)(layer, x, state, owns)
+        return pending.BatchNorm(layer, x, owns, state)
+    norm = (_in_stocks_place if layer._stock_layout else pending.BatchNorm)(layer, x, owns, state)
     norm.synchronizer = layer
     return norm
 
 
-def of_function(layer: nn.Module | None, x: Any, owns: bool, rest: Sequence[Any]) -> Norm | None:
+def _has_no_epilogue(layer: FusedBatchNorm) -> bool:
+    return layer.activation is None and not layer._needs_residual
+
+
+def _function(layer: nn.Module | None, x: Any, owns: bool, *rest: Any) -> Norm | None:
     state = State(*rest)
     accepted = state.momentum is not None and accepts(x, state)
-    return _stock_norm(layer, x, state, owns) if accepted else None
+    return _in_stocks_place(layer, x, owns, state) if accepted else None
 
 
-def of_frozen_layer(layer: Any, x: Any, owns: bool, frozen: Frozen) -> Norm | None:
-    vectors = layer.running_mean, layer.running_var, layer.weight, layer.bias
-    if not has_kernels(x, *vectors) or any(vector is None for vector in vectors):
+def _written_out(layer: Any, x: Any, owns: bool, operator: str, operand: Any) -> Norm | None:
+    if not has_kernels(x) or x.is_nested or x.dim() < 2 or x.dtype not in FLOAT_DTYPES:
         return None
-    # Stock is plain arithmetic, which promotes, broadcasts, and keeps any order of axes.
-    dtype = layer.weight.dtype
-    if x.is_nested or x.dim() != 4 or torch.promote_types(x.dtype, dtype) != dtype:
+    if not pending.is_for_each_channel(operand, x) or operand.dtype not in FLOAT_DTYPES:
         return None
-    if not (x.is_contiguous() or x.is_contiguous(memory_format=torch.channels_last)):
+    # Arithmetic promotes, and keeps any order of axes.
+    if torch.promote_types(x.dtype, operand.dtype) != operand.dtype or not _is_dense(x):
         return None
-    state = State(*vectors, False, 0.0, layer.eps if frozen.has_eps else USUAL_EPS)
-    promoted = x.to(dtype)
-    if not accepts(promoted, state):
-        return None
-    norm = Norm(layer, promoted, state, owns or promoted is not x)
-    norm.stock_saves_input = False
-    return norm
+    promoted = x.to(operand.dtype)
+    norm = pending.Arithmetic(layer, promoted, owns or promoted is not x)
+    return norm if norm.combine(operator, operand) and accepts(promoted, norm.state) else None
 
 
-def run_lrn(x: Any, size: Any, *scalars: Any) -> Tensor | None:
+def _is_dense(x: Tensor) -> bool:
+    last = {4: torch.channels_last, 5: torch.channels_last_3d}.get(x.dim())
+    return x.is_contiguous() or (last is not None and x.is_contiguous(memory_format=last))
+
+
+def _lrn(layer: nn.Module | None, x: Any, owns: bool, size: Any, *scalars: Any) -> Norm | None:
     if not has_kernels(x) or x.is_nested or x.dim() < 3 or x.dtype not in FLOAT_DTYPES:
         return None
     if type(size) is not int or size < 1:
@@ -127,6 +136,19 @@ def run_lrn(x: Any, size: Any, *scalars: Any) -> Tensor | None:
     if x.element_size() < 4 and torch.is_autocast_enabled(x.device.type):  # noqa: SIM102
         if x.is_cuda or x.dim() > 3:  # Where autocast widens one of stock's steps.
             x = x.float()
-    alpha, beta, k = scalars
-    window = lrn_ops.checked_window(size, alpha, beta, k, Algorithm.LRN_ACROSS_CHANNELS, "torch")
-    return lrn_ops.lrn(x, window)
+    norm, (alpha, beta, k) = pending.LocalResponseNorm(layer, x, owns), scalars
+    across = Algorithm.LRN_ACROSS_CHANNELS
+    norm.window = lrn_ops.checked_window(size, alpha, beta, k, across, "torch")
+    return norm
+
+
+_FORWARD = defaults(BatchNormBase.forward)
+_OURS = Kind(_our_layer, _FORWARD, applies=_has_no_epilogue)
+WRITTEN_OUT = Kind(_written_out, {})
+KINDS: dict[Any, Kind] = {
+    BatchNormBase.forward: Kind(_stock_layer, _FORWARD),
+    FusedBatchNorm.forward: _OURS,
+    SyncBatchNorm.forward: _OURS,
+    F.batch_norm: Kind(_function, defaults(F.batch_norm)),
+    F.local_response_norm: Kind(_lrn, defaults(F.local_response_norm), waits=False),
+}

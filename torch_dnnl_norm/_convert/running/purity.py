@@ -1,17 +1,20 @@
 """What a program can do without running code of its own. A norm may wait through that."""
 
 from collections import OrderedDict
+from functools import partial
 from types import BuiltinFunctionType, FunctionType, ModuleType, SimpleNamespace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from ..._batch_norm.guarding import Guarded
+from ..._batch_norm.state import is_frozen
 from ..._core import torch_private
-from ..._core.torch_private import constant_when_traced
+from ..._core.torch_private import CALL, call_methods, constant_when_traced
+from ..._statistics.freezing import call_frozen
+from ..._statistics.guarding import call_guarded
 
-_STOCK_CALL = nn.Module.__call__
+_STOCK_CALL = call_methods(nn.Module)
 SCALARS = (type(None), bool, int, float, str, type(...), torch.Size, torch.dtype, torch.device)
 TENSORS = (Tensor, nn.Parameter)
 _CONTAINERS: Any = (list, tuple, dict, OrderedDict, range, type({}.items()), type({}.values()))
@@ -21,20 +24,25 @@ _CONTAINER_METHODS = ("__bool__", "__len__", "__iter__", "__getitem__")
 
 @constant_when_traced
 def has_stock_call(cls: type[nn.Module]) -> bool:
-    """False for nn.Module itself while torch.fx traces. Run keeps a guard's promise."""
-    if cls.__call__ is Guarded.__call__:
-        return super(Guarded, cls).__call__ is _STOCK_CALL  # type: ignore[misc]
-    return cls.__call__ is _STOCK_CALL
+    """False for nn.Module itself while torch.fx traces."""
+    return call_methods(cls) == _STOCK_CALL
 
 
 def only_runs_forward(module: nn.Module) -> bool:
-    return has_stock_call(type(module)) and not torch_private.is_hooked(module)
+    """Or else is frozen or guarded, which a Run sees to."""
+    if torch_private.is_hooked(module) or not has_stock_call(type(module)):
+        return False
+    call = getattr(module, CALL)
+    if not isinstance(call, partial):
+        return CALL not in module.__dict__
+    is_ours = call.func is call_frozen or call.func is call_guarded
+    return is_ours and not (module.training and is_frozen(module))
 
 
 @constant_when_traced
 def is_plain_container(cls: type) -> bool:
     """Whether indexing, iterating and testing an instance only reads what it holds."""
-    if cls in _CONTAINERS:
+    if cls in _CONTAINERS or cls in _MODULE_CONTAINERS:
         return True
     stock = next((each for each in _MODULE_CONTAINERS if issubclass(cls, each)), None)
     return stock is not None and all(
@@ -43,12 +51,14 @@ def is_plain_container(cls: type) -> bool:
 
 
 @constant_when_traced
-def place_of_inherited(cls: type, after: type, name: str) -> int | None:
-    """The index in `cls.__mro__` at which super() finds `name`, if that is a plain function."""
+def place_of_method(cls: type, name: str, after: type | None = None) -> int | None:
+    """The index in `cls.__mro__` at which `name` is found, if that is a plain function."""
     bases = cls.__mro__
-    for index in range(bases.index(after) + 1, len(bases)) if after in bases else ():
-        if name in vars(bases[index]):
-            return index if type(vars(bases[index])[name]) is FunctionType else None
+    if after is not None and after not in bases:
+        return None
+    for index in range(0 if after is None else bases.index(after) + 1, len(bases)):
+        if name in (members := bases[index].__dict__):
+            return index if type(members[name]) is FunctionType else None
     return None
 
 

@@ -1,36 +1,22 @@
-"""Decides, on the objects that are really there, how each call in derived code is made."""
+"""The rules for calls. They decide on the objects that are really there, and an executor acts."""
 
-import math
-from collections.abc import Callable, Sequence
 from functools import partial
-from inspect import CO_NESTED
 from types import FunctionType, MethodType
 from typing import Any
 
-import torch
-from torch import nn
-from torch.compiler import is_dynamo_compiling
+import torch.nn.functional as F
+from torch import Tensor, nn
 
-from ..._batch_norm.guarding import Guarded, Snapshot, updates_statistics
-from ..._core.activations import Recognized, match
-from ..deriving import RUN, derived_function
+from ..._core.torch_private import CONVOLVE, has_plain_members
+from ..._statistics.guarding import Guard
 from . import norms
-from .callees import CONVOLUTIONS, DROPOUTS, Callee, constant, describe
-from .frozen import run_children
-from .purity import TENSORS, is_plain_container, only_runs_forward
-from .values import InheritedMethod, OtherMethod, TensorMethod, Value, fresh, is_owned
+from .callees import CONVOLUTIONS, Callee
+from .executors import Args, Kwargs, Prepared
+from .purity import is_plain_container, place_of_method
+from .values import ClassMethod, OtherMethod, TensorMethod, Value, fresh, is_owned
 from .waiting import IS_READ_AGAIN, Waiting
 
-Args = Sequence[Any]
-Kwargs = dict[str, Any]
-Prepared = Callable[[], Any]
-
-
-class Converted:
-    """The first base of every converted class."""
-
-
-_ENTERED: tuple[type, ...] = (Converted, *CONVOLUTIONS)
+_DROPOUT_PARAMETERS = norms.defaults(F.dropout)
 
 
 def _identity(x: Any) -> Any:
@@ -40,59 +26,45 @@ def _identity(x: Any) -> Any:
 class Run(Waiting):
     """The state of one call of a converted module, from outside derived code.
 
-    There is a method `_on_<role>` for each role in `callees`. It returns None to decline.
+    `RULES` has a method for each role in `callees`. It returns None to decline.
     """
 
     layer: nn.Module | None = None  # The norm layer whose own code was entered last.
 
     def prepare(self, callee: Any, /, *args: Any, **kwargs: Any) -> Prepared:
         """Returns what derived code calls, without arguments, in place of `callee`."""
-        if type(callee) is OtherMethod:
-            self.flush(callee.name)
-            return self._bound(callee.bound, self.real_items(args), self.real_values(kwargs))
-        function, given = callee, args
-        if isinstance(callee, nn.Module):
-            if not self._only_runs_forward(callee):
-                return self._as_written(callee, args, kwargs)
-            function = callee.forward
-        is_method = type(function) in (MethodType, InheritedMethod)
-        if type(function) is InheritedMethod:
-            given, function = (function.receiver, *args), function.function
-        elif is_method:
-            function, given = function.__func__, (function.__self__, *args)
-        elif type(function) is TensorMethod:
-            given, function = (function.receiver, *args), function.name
-        prepared = self.prepare_known(function, given, kwargs, is_method)
-        if prepared is None:
-            return self._as_written(callee, args, kwargs)
-        return self._guarded(callee, prepared) if isinstance(callee, Guarded) else prepared
+        if not isinstance(callee, nn.Module):
+            prepared = self._prepare_function(callee, args, kwargs)
+        elif not self.executor.only_runs_forward(callee):
+            prepared = None
+        else:
+            forward = self._member(callee, "forward")
+            prepared = self._prepare_function(forward, args, kwargs)
+            if prepared is not None and Guard.of(callee) is not None:
+                return self._guarded(callee, prepared)
+        return self._as_written(callee, args, kwargs) if prepared is None else prepared
 
-    def _guarded(self, layer: Any, prepared: Prepared) -> Prepared:
-        """As `Guarded.__call__`, for a layer whose norm may run after its forward has returned."""
-        if not updates_statistics(layer):
-            return prepared
-        if prepared is not self.waiting:
-            self.flush(layer)
-        snapshot = Snapshot(layer)
-        try:
-            return partial(_identity, prepared())
-        finally:
-            if self.waiting is None:
-                snapshot.undo_what_does_not_count()
-            else:
-                self.norm.snapshots += (snapshot,)
+    def _prepare_function(self, callee: Any, args: Args, kwargs: Kwargs) -> Prepared | None:
+        kind = type(callee)
+        if kind is MethodType:
+            return self.prepare_known(callee.__func__, (callee.__self__, *args), kwargs, True)
+        if kind is ClassMethod:
+            return self.prepare_known(callee.function, (callee.receiver, *args), kwargs, True)
+        if kind is TensorMethod:
+            return self.prepare_known(callee.name, (callee.receiver, *args), kwargs, False)
+        if kind is OtherMethod or self.executor.is_opaque(callee):
+            return None
+        return self.prepare_known(callee, args, kwargs, False)
 
     def prepare_known(
         self, function: Any, args: Args, kwargs: Kwargs, is_method: bool
     ) -> Prepared | None:
-        if not is_method and is_dynamo_compiling() and _is_local(function):
-            return None
-        known = describe(function)
-        if known.method is not None:
-            function = getattr(*known.method)
-            known = describe(function)
+        executor = self.executor
+        known = executor.describe(function)
         if known.role is not None:
-            return getattr(self, "_on_" + known.role)(function, known, args, kwargs)
+            if executor.patch_within(function) is not None:
+                return None
+            return RULES[known.role](self, function, known, args, kwargs)
         if known.may_derive and (self.waiting is not None or self._may_call_norms(args, is_method)):
             return self._enter(function, args, kwargs)
         return None
@@ -102,18 +74,31 @@ class Run(Waiting):
         items = self.prepare(callee, *args, **kwargs)()
         if type(callee) is MethodType:
             callee, args = callee.__func__, (callee.__self__, *args)
-        if not _is_local(callee) and describe(callee).role == "iterator":  # noqa: SIM102
+        executor = self.executor
+        if not executor.is_opaque(callee) and executor.describe(callee).role == "iterator":  # noqa: SIM102
             if all(type(each) is int or is_plain_container(type(each)) for each in args):
                 return items
         return self.iterable(items)
 
-    def _only_runs_forward(self, module: nn.Module) -> bool:
-        return only_runs_forward(module)
+    def _guarded(self, layer: Any, prepared: Prepared) -> Prepared:
+        """As the guard's own call, though the norm may run after the layer's forward returns."""
+        if prepared is not self.waiting:
+            self.flush(layer)
+        if (snapshot := self.executor.snapshot(layer)) is None:
+            return prepared
+        try:
+            return partial(_identity, prepared())
+        finally:
+            if self.waiting is None:
+                snapshot.undo_what_does_not_count()
+            else:
+                self.norm.snapshots += (snapshot,)
 
     def _may_call_norms(self, args: Args, is_method: bool) -> bool:
-        if is_method:
-            owner = args[0]
-            if isinstance(owner, _ENTERED) or norms.is_norm(owner):
+        if is_method and isinstance(owner := args[0], nn.Module):
+            if self.executor.is_converted(owner) or isinstance(owner, CONVOLUTIONS):
+                return True
+            if norms.is_norm(owner):
                 return True
         others = args[is_method:]
         return any(
@@ -121,91 +106,68 @@ class Run(Waiting):
         )
 
     def _enter(self, function: FunctionType, args: Args, kwargs: Kwargs) -> Prepared | None:
-        compiling = is_dynamo_compiling()
-        derived = constant(derived_function, function) if compiling else derived_function(function)
-        if derived is None:
-            return None
-        self._note_layer(args)
-        return partial(derived, *args, **kwargs, **{RUN: self})
-
-    def _note_layer(self, args: Args) -> None:
-        if Waiting.listener is not None and args and norms.is_norm(args[0]):
+        if args and norms.is_norm(args[0]):
             self.layer = args[0]
+            if len(args) > 1 and norms.is_written_out(type(args[0])):
+                args = (args[0], self._as_input_of(args[0], args[1]), *args[2:])
+        return self.executor.enter(self, function, args, kwargs)
+
+    def _as_input_of(self, layer: nn.Module, x: Any) -> Any:
+        owns = is_owned(x)
+        if type(tensor := self.real(x, layer)) not in self.executor.tensors:
+            return tensor
+        value = fresh(tensor)
+        value.input_of, value.exposed = layer, not owns
+        return value
 
     def _as_written(self, callee: Any, args: Args, kwargs: Kwargs) -> Prepared:
         self.flush(callee)
         if type(callee) is TensorMethod:
-            callee = getattr(self.real(callee.receiver), callee.name)
-        elif type(callee) is InheritedMethod:
+            callee = self.executor.attribute(self.real(callee.receiver), callee.name)
+        elif type(callee) is ClassMethod:
             callee, args = callee.function, (callee.receiver, *args)
-        return self._bound(callee, [self.real(a) for a in args], self.real_values(kwargs))
-
-    def _bound(self, callee: Any, args: Args, kwargs: Kwargs) -> Prepared:
-        if is_dynamo_compiling() or callable(callee):
-            return partial(callee, *args, **kwargs)
-        return lambda: callee()  # For Python's own error.
+        elif type(callee) is OtherMethod:
+            callee = callee.bound
+        return self.executor.bind(callee, self.real_items(args), self.real_values(kwargs))
 
     def _read(self, function: Any, args: Args, kwargs: Kwargs) -> Prepared:
         """A call through which a norm may go on waiting, unless it is given that norm."""
         args = [self.operand(each, function) for each in args]
         kwargs = {name: self.operand(each, function) for name, each in kwargs.items()}
         if type(function) is str:
-            function, args = getattr(args[0], function), args[1:]
-        return self._bound(function, args, kwargs)
+            function, args = self.executor.attribute(args[0], function), args[1:]
+        return self.executor.bind(function, args, kwargs)
 
     def _new(self, result: Any, input: Any) -> Prepared:
-        if type(result) is torch.Tensor and result is not input:
-            return fresh(result)
-        return partial(_identity, result)
+        return fresh(result) if self.executor.is_new(result, input) else partial(_identity, result)
 
-    # Norms.
+    # What stands for another call.
 
-    def _start(self, make: Callable[..., Any], layer: Any, x: Any, *more: Any) -> Any:
-        self.flush(layer)  # Norms run in the program's order.
-        owns = is_owned(x)
-        norm = make(layer, self.real(x), owns, *more)
-        return None if norm is None else self._wait(norm)
-
-    def _on_stock_layer(self, function: Any, known: Callee, args: Args, kwargs: Kwargs) -> Any:
-        x = _only_input(args, kwargs, "input")
-        if x is None or describe(nn.functional.batch_norm).role != "batch_norm":  # Patched.
+    def _on_entry(self, function: Any, known: Callee, args: Args, kwargs: Kwargs) -> Any:
+        if not args or place_of_method(type(args[0]), known.detail) is None:
             return None
-        return self._start(norms.of_stock_layer, args[0], x)
+        return self.prepare_known(getattr(type(args[0]), known.detail), args, kwargs, True)
 
-    def _on_our_layer(self, function: Any, known: Callee, args: Args, kwargs: Kwargs) -> Any:
-        x = _only_input(args, kwargs, "input")
-        if x is None or args[0].activation is not None or args[0]._needs_residual:
-            return None
-        return self._start(norms.of_our_layer, args[0], x)
+    def _on_layer(self, function: Any, known: Callee, args: Args, kwargs: Kwargs) -> Any:
+        name, attributes = known.detail
+        if len(args) != 2 or kwargs or not has_plain_members(type(args[0]), attributes):
+            return self._enter(function, args, kwargs)
+        options = {each: self.executor.attribute(args[0], each) for each in attributes}
+        callee = getattr(F, name)
+        prepared = self.prepare_known(callee, args[1:], options, False)
+        if prepared is None:
+            self.flush(callee)
+        return prepared
 
-    def _on_batch_norm(self, function: Any, known: Callee, args: Args, kwargs: Kwargs) -> Any:
-        if (bound := norms.bind(norms.BATCH_NORM_PARAMETERS, args, kwargs)) is None:
+    def _on_norm(self, function: Any, known: Callee, args: Args, kwargs: Kwargs) -> Any:
+        kind = known.detail
+        if (bound := norms.bind(kind.parameters, args, kwargs)) is None:
             return None
-        rest = [self.real(each) for each in bound[1:]]
-        return self._start(norms.of_function, self.layer, bound[0], rest)
-
-    def _on_frozen(self, function: Any, known: Callee, args: Args, kwargs: Kwargs) -> Any:
-        assert known.frozen is not None
-        if len(args) != 2 or kwargs:
+        if "self" not in kind.parameters:
+            return self._start(kind, self.layer, bound[0], self.real_items(bound[1:]))
+        if kind.applies is not None and not kind.applies(bound[0]):
             return None
-        value = self._start(norms.of_frozen_layer, args[0], args[1], known.frozen)
-        if value is None or not known.frozen.has_children:
-            return value
-        rest = self._enter(run_children, (args[0], value), {})  # type: ignore[arg-type]
-        return self._as_written(run_children, (args[0], value), {}) if rest is None else rest
-
-    def _on_lrn(self, function: Any, known: Callee, args: Args, kwargs: Kwargs) -> Any:
-        if (bound := norms.bind(norms.LRN_PARAMETERS, args, kwargs)) is None:
-            return None
-        self.flush(function)
-        if (output := self._lrn([self.real(each) for each in bound])) is None:
-            return None
-        if Waiting.listener is not None:
-            Waiting.listener(self.layer, None, False, None)
-        return fresh(output)
-
-    def _lrn(self, args: Args) -> Any:
-        return norms.run_lrn(*args)
+        return self._start(kind, bound[0], bound[1], ())
 
     # What a norm can take in, or pass through.
 
@@ -214,17 +176,11 @@ class Run(Waiting):
             if "input" not in kwargs:
                 return None
             args, kwargs = [kwargs["input"]], {k: v for k, v in kwargs.items() if k != "input"}
-        if (found := recognize(known, args[1:], kwargs)) is None:
+        if (found := self.executor.recognize(function, known.detail, args[1:], kwargs)) is None:
             return None
-        if self.waiting is not None and args[0] is self.waiting:
-            return self._activate(found)
-        return None if found.in_place else self._on_maker(function, known, args, kwargs)
-
-    def _activate(self, found: Recognized | None) -> Value | None:
-        """Runs the waiting norm with this activation."""
         value = self.waiting
-        if found is None or value is None:
-            return None
+        if value is None or args[0] is not value:
+            return None if found.in_place else self._on_maker(function, known, args, kwargs)
         if value.shared and not found.in_place:
             self.flush(IS_READ_AGAIN)
             return None
@@ -242,31 +198,28 @@ class Run(Waiting):
             return None
         return self._add_to_norm(terms[0], terms[1], type(function) is str and function == "add_")
 
-    def _on_dropout(self, function: Any, known: Callee, args: Args, kwargs: Kwargs) -> Any:
-        if (bound := norms.bind(norms.DROPOUT_PARAMETERS, args, kwargs)) is None:
-            return None
-        x, p, training, inplace = bound
-        if type(x) is not Value or type(p) not in (float, int) or not 0 <= p <= 1:
-            return None
-        if type(training) is not bool or type(inplace) is not bool or (training and p > 0):
-            return None
-        rank = DROPOUTS[function]
-        return x if rank is None or self._has_rank(x, rank) else None
+    def _on_identity(self, function: Any, known: Callee, args: Args, kwargs: Kwargs) -> Any:
+        return partial(_identity, args[1]) if len(args) == 2 and not kwargs else None
 
-    def _has_rank(self, x: Value, rank: int) -> bool:
-        return self.owner(x, "ndim").ndim == rank
+    def _on_dropout(self, function: Any, known: Callee, args: Args, kwargs: Kwargs) -> Any:
+        bound = norms.bind(_DROPOUT_PARAMETERS, args, kwargs)
+        if bound is None or type(x := bound[0]) is not Value:
+            return None
+        like = self.owner(x, "ndim")
+        return x if self.executor.passes_through(like, known.detail, *bound[1:]) else None
 
     # What a norm can wait through.
 
     def _on_convolution(self, function: Any, known: Callee, args: Args, kwargs: Kwargs) -> Any:
-        if len(args) != 2 or kwargs or type(args[0]) not in CONVOLUTIONS:
+        if len(args) != 2 or kwargs or type(layer := args[0]) not in CONVOLUTIONS:
             return self._enter(function, args, kwargs)
-        layer, x = args[0], self.operand(args[1], args[0])
-        if describe(getattr(nn.functional, CONVOLUTIONS[type(layer)])).role != "maker":  # Patched.
+        if CONVOLVE in layer.__dict__:
             return None
-        if self.waiting is not None and type(layer.weight) not in TENSORS:
-            self.flush(layer)
-        return self._new(self._bound(function, (layer, x), {})(), x)
+        x = self.operand(args[1], layer)
+        if self.waiting is not None:
+            for name in ("weight", "bias"):
+                self.operand(self.executor.attribute(self.owner(layer, name), name))
+        return self._new(self.executor.call(function, (layer, x), {}), x)
 
     def _on_maker(self, function: Any, known: Callee, args: Args, kwargs: Kwargs) -> Any:
         if "out" in kwargs or not args:
@@ -275,10 +228,12 @@ class Run(Waiting):
 
     def _on_reader(self, function: Any, known: Callee, args: Args, kwargs: Kwargs) -> Any:
         if function is len and len(args) == 1 and not kwargs:
-            return self._bound(len, [self.container(args[0])], {})
+            return self.executor.bind(len, [self.container(args[0])], {})
         if function is isinstance and len(args) == 2 and not kwargs:
-            x = self.owner(args[0], "shape") if type(args[0]) is Value else args[0]
-            return self._bound(isinstance, [x, self.real(args[1])], {})
+            if args[0] is self.waiting is not None:
+                return self.executor.bind(issubclass, [Tensor, self.real(args[1])], {})
+            x = args[0].tensor if type(args[0]) is Value else args[0]
+            return self.executor.bind(isinstance, [x, self.real(args[1])], {})
         return None if kwargs else self._read(function, args, kwargs)
 
     def _on_metadata(self, function: Any, known: Callee, args: Args, kwargs: Kwargs) -> Any:
@@ -287,30 +242,25 @@ class Run(Waiting):
     def _on_getattr(self, function: Any, known: Callee, args: Args, kwargs: Kwargs) -> Any:
         if len(args) < 2 or kwargs or type(args[1]) is not str:
             return None
-        args = [self.real(each) for each in args]
-        self.before_reading(args[0], args[1])
-        return self._bound(function, args, {})
+        args = self.real_items(args)
+        return self.executor.bind(function, (self.owner(args[0], args[1]), *args[1:]), {})
 
     def _on_iterator(self, function: Any, known: Callee, args: Args, kwargs: Kwargs) -> None:
         return None
 
 
-def recognize(known: Callee, args: Args, kwargs: Kwargs) -> Recognized | None:
-    for name, spelling in known.spellings:
-        found = match(name, spelling, args, kwargs)
-        if found is not None and type(found.slope) in (float, int) and abs(found.slope) < math.inf:
-            # Stock cannot differentiate a negative slope in place, and raises.
-            return None if found.in_place and found.slope < 0 else found
-    return None
-
-
-def _only_input(args: Args, kwargs: Kwargs, name: str) -> Any:
-    """The one argument of a layer's forward, or None."""
-    if len(args) + len(kwargs) != 2 or not args:
-        return None
-    return args[1] if len(args) == 2 else kwargs.get(name)
-
-
-def _is_local(function: Any) -> bool:
-    """Dynamo tells such functions apart by their code alone, or makes them up as it traces."""
-    return type(function) is FunctionType and function.__code__.co_flags & CO_NESTED != 0
+RULES = {
+    "entry": Run._on_entry,
+    "layer": Run._on_layer,
+    "norm": Run._on_norm,
+    "activation": Run._on_activation,
+    "add": Run._on_add,
+    "identity": Run._on_identity,
+    "dropout": Run._on_dropout,
+    "convolution": Run._on_convolution,
+    "maker": Run._on_maker,
+    "reader": Run._on_reader,
+    "metadata": Run._on_metadata,
+    "getattr": Run._on_getattr,
+    "iterator": Run._on_iterator,
+}

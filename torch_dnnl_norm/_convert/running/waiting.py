@@ -1,63 +1,58 @@
-"""Keeps the one norm that may wait, and runs it before any code could tell that it had not."""
+"""The rules for everything but calls. They run the waiting norm before any code could tell."""
 
-import operator
-from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from types import ModuleType
-from typing import Any, ClassVar
+from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 
 from ..._core.activations import DEFAULT_SLOPE, Activation
 from ..deriving import METADATA
 from .callees import TENSOR_METHODS
-from .purity import (
-    SCALARS,
-    TENSORS,
-    is_plain_attribute,
-    is_plain_container,
-    place_of_inherited,
-)
-from .values import InheritedMethod, Norm, OtherMethod, TensorMethod, Value, fresh, is_owned
+from .executors import Args, Executor
+from .norms import WRITTEN_OUT, Kind
+from .purity import SCALARS, is_plain_attribute, is_plain_container, place_of_method
+from .values import ClassMethod, OtherMethod, TensorMethod, Value, fresh, is_owned
 
-OPERATORS = {
-    "Add": operator.add,
-    "Sub": operator.sub,
-    "Mult": operator.mul,
-    "Div": operator.truediv,
-}
 _NUMBERS = (int, float)
-_PLAIN_OPERANDS = (*TENSORS, *_NUMBERS)
 
-# Why a norm ran without an activation, where the cause is not a callee.
+# Why a norm ran without an activation, other than a callee, an attribute or an operator.
 IS_READ_AGAIN, UNFIT_RESIDUAL, OTHER_CODE = "is read again", "unfit residual", "other code"
-
-# Is told of each norm: its layer, its activation, whether it has a residual, and the cause above.
-Listener = Callable[[nn.Module | None, Activation | None, bool, object], None]
+OTHER_USE = "other use"
 
 
 class Waiting:
-    """The helpers for everything but calls. `deriving.expressions` says what each promises."""
-
-    listener: ClassVar[Listener | None] = None
+    """Keeps the one norm that may wait. `deriving.expressions` says what each helper promises."""
 
     waiting: Value | None = None
     norm: Any = None  # The Norm whose result `waiting` stands for.
+
+    def __init__(self, executor: Executor) -> None:
+        self.executor = executor
 
     def flush(self, cause: object = OTHER_CODE) -> None:
         if self.waiting is not None:
             self._finish(None, DEFAULT_SLOPE, cause)
 
-    def _wait(self, norm: Norm) -> Value:
-        self.waiting, self.norm = Value(), norm
-        return self.waiting
+    def _start(self, kind: Kind, layer: Any, x: Any, rest: Args) -> Value | None:
+        if self.waiting is not None:
+            self.flush(layer)  # Norms run in the program's order.
+        owns = False
+        if type(x) is Value:
+            owns, x.exposed, x = not (x.shared or x.exposed), True, x.tensor
+        if (norm := self.executor.start(kind, layer, x, owns, rest)) is None:
+            return None
+        self.norm = norm
+        self.waiting = value = Value()
+        if not kind.waits:
+            self.flush(None)
+        return value
 
     def _finish(self, activation: Activation | None, slope: float, cause: object) -> None:
         value, norm = self.waiting, self.norm
         assert value is not None
         self.waiting = self.norm = None  # First, so that an error does not run it again.
-        value.tensor = norm.run(activation, slope)
-        if Waiting.listener is not None:
-            Waiting.listener(norm.layer, activation, norm.residual is not None, cause)
+        value.tensor = self.executor.finish(norm, activation, slope, cause)
 
     def share(self, x: Any) -> Any:
         if type(x) is Value:
@@ -71,7 +66,7 @@ class Waiting:
         if type(x) is Value:
             x.shared = was_shared
 
-    def real(self, x: Any, cause: object = None) -> Any:
+    def real(self, x: Any, cause: object = OTHER_USE) -> Any:
         if type(x) is not Value:
             return x
         if x is self.waiting:
@@ -79,18 +74,22 @@ class Waiting:
         x.exposed = True
         return x.tensor
 
-    def real_items(self, items: tuple[Any, ...]) -> tuple[Any, ...]:
-        return tuple([self.real(item) for item in items])
+    def result(self, x: Any) -> Any:
+        """What leaves derived code."""
+        return self.real(x, None)
 
-    def real_values(self, items: dict[str, Any]) -> dict[str, Any]:
-        return {name: self.real(item) for name, item in items.items()}
+    def real_items(self, items: Args, cause: object = OTHER_USE) -> tuple[Any, ...]:
+        return tuple([self.real(item, cause) for item in items])
+
+    def real_values(self, items: dict[str, Any], cause: object = OTHER_USE) -> dict[str, Any]:
+        return {name: self.real(item, cause) for name, item in items.items()}
 
     def final(self, x: Any) -> Any:
         x = self.real(x)
         self.flush()
         return x
 
-    def operand(self, x: Any, cause: object = None) -> Any:
+    def operand(self, x: Any, cause: object = OTHER_USE) -> Any:
         x = self.real(x, cause)
         if self.waiting is not None and not self._is_inert(x):
             self.flush()
@@ -106,25 +105,21 @@ class Waiting:
         return x
 
     def iterable(self, x: Any) -> Any:
-        return x if is_plain_container(type(x)) else self._flushing(self.final(x))
-
-    def _flushing(self, items: Iterable[Any]) -> Iterator[Any]:
-        for item in items:
-            yield item
-            self.flush()
+        if is_plain_container(type(x)):
+            return x
+        self.flush(x := self.real(x))
+        return self.executor.iterate(x, self.flush)
 
     def _is_inert(self, x: Any) -> bool:
         """Whether reading `x` runs none of the program's code, and sees nothing of the norm's."""
         kind = type(x)
-        if kind in TENSORS:
+        if kind in self.executor.tensors:
             return not self.norm.changes(x)
         if kind is tuple or kind is list:
             return all(self._is_inert(item) for item in x)
+        if kind is slice:
+            return self._is_inert((x.start, x.stop, x.step))
         return kind in SCALARS or kind is type
-
-    def before_reading(self, owner: Any, name: str) -> None:
-        if self.waiting is not None and not is_plain_attribute(type(owner), name):
-            self.flush()
 
     def owner(self, x: Any, name: str) -> Any:
         """The object from which to read the attribute `name`."""
@@ -132,20 +127,30 @@ class Waiting:
             return x
         if type(x) is Value:
             if name not in METADATA:
-                return self.real(x)
+                return self.real(x, name)
             return self.norm.input if x is self.waiting else x.tensor
         if self.waiting is not None and not is_plain_attribute(type(x), name):
             self.flush()
         return x
 
     def method(self, x: Any, name: str) -> Any:
+        executor = self.executor
         if isinstance(x, ModuleType):
-            return getattr(x, name)
-        if name in TENSOR_METHODS and (type(x) is Value or type(x) in TENSORS):
+            return executor.attribute(x, name)
+        if isinstance(x, nn.Module):
+            child = executor.child(x, name)
+            return self._member(self.owner(x, name), name) if child is None else child
+        if name in TENSOR_METHODS and (type(x) is Value or type(x) in executor.tensors):
             return TensorMethod(x, name)
-        x = self.owner(x, name)
-        bound = getattr(x, name)
-        return bound if isinstance(x, nn.Module) else OtherMethod(bound, name)
+        return OtherMethod(executor.attribute(self.owner(x, name), name), name)
+
+    def _member(self, module: nn.Module, name: str) -> Any:
+        """Looks into an entry, which to Dynamo is a partial."""
+        found = self.executor.attribute(module, name)
+        if not isinstance(found, partial) or self.executor.describe(found.func).role != "entry":
+            return found
+        is_own = len(args := found.args) == 1 and args[0] is module
+        return ClassMethod(module, found.func) if is_own else found
 
     def other_method(self, bound: Any, name: str) -> OtherMethod:
         return OtherMethod(bound, name)
@@ -153,29 +158,63 @@ class Waiting:
     def inherited(self, after: type, x: Any, name: str) -> Any:
         """``super(after, x).name``, for a call."""
         x = self.real(x)
-        if (place := place_of_inherited(type(x), after, name)) is not None:
-            return InheritedMethod(x, getattr(type(x).__mro__[place], name))
+        if (place := place_of_method(type(x), name, after)) is not None:
+            return ClassMethod(x, getattr(type(x).__mro__[place], name))
         self.flush()
-        return getattr(super(after, x), name)
+        return self.executor.inherited(after, x, name)
 
     def add(self, left: Any, right: Any, in_place: bool = False) -> Any:
-        if (total := self._add_to_norm(left, right, in_place)) is not None:
-            return total
+        if self.waiting is not None and self.executor.patch_within("Add") is None:
+            total = self._combine("Add", left, right, in_place)
+            total = self._add_to_norm(left, right, in_place) if total is None else total
+            if total is not None:
+                return total
         if not in_place:
             return self.arithmetic("Add", left, right)
         was_owned = is_owned(left)
-        left, right = self.operand(left), self.operand(right)
+        left, right = self.operand(left, "Add"), self.operand(right, "Add")
         if type(left) not in SCALARS:
             self.flush()
-        is_new = (was_owned or type(left) in _NUMBERS) and type(right) in _PLAIN_OPERANDS
-        left += right
-        return fresh(left) if is_new and type(left) is Tensor else left
+        return self._operate("AddInPlace", left, right, was_owned or type(left) in _NUMBERS)
 
     def arithmetic(self, name: str, left: Any, right: Any) -> Any:
-        left, right = self.operand(left), self.operand(right)
-        result = OPERATORS[name](left, right)
-        is_new = type(left) in _PLAIN_OPERANDS and type(right) in _PLAIN_OPERANDS
-        return fresh(result) if is_new and type(result) is Tensor else result
+        if (total := self._combine(name, left, right, False)) is not None:
+            return total
+        left, right = self.operand(left, name), self.operand(right, name)
+        is_plain = type(left) in self.executor.tensors or type(left) in _NUMBERS
+        return self._operate(name, left, right, is_plain)
+
+    def _operate(self, name: str, left: Any, right: Any, is_new: bool) -> Any:
+        """`is_new` says whether the result is, as far as `left` decides that."""
+        executor = self.executor
+        is_new = is_new and (type(right) in executor.tensors or type(right) in _NUMBERS)
+        if executor.patch_within(name.removesuffix("InPlace")) is not None:
+            self.flush()
+            is_new = False
+        result = executor.operate(name, left, right)
+        return fresh(result) if is_new and type(result) in executor.tensors else result
+
+    def _combine(self, name: str, left: Any, right: Any, in_place: bool) -> Value | None:
+        """The result, if a norm can take in this arithmetic with a value for each channel."""
+        if not self._may_combine(left):
+            if in_place or name in ("Sub", "Div") or not self._may_combine(right):
+                return None
+            left, right = right, left
+        if right is self.waiting is not None or self.executor.patch_within(name) is not None:
+            return None
+        operand = right.tensor if type(right) is Value else right
+        value: Any = self.waiting
+        if left is not value:
+            rest = name, operand
+            value = None if in_place else self._start(WRITTEN_OUT, left.input_of, left, rest)
+        elif (value.shared and not in_place) or not self.norm.combine(name, operand):
+            value = None
+        if value is not None:
+            self.real(right)
+        return value
+
+    def _may_combine(self, x: Any) -> bool:
+        return type(x) is Value and (x is self.waiting or x.input_of is not None)
 
     def _add_to_norm(self, left: Any, right: Any, in_place: bool) -> Value | None:
         """The sum, if one term is the waiting norm and it can take the other as its residual."""

@@ -1,13 +1,15 @@
-"""Settings for the running statistics of a model's BatchNorm layers, converted or not."""
+"""The public functions, which check every layer of a model before they change any."""
 
 from typing import TypeVar
 
 from torch import nn
 from torch.nn.modules.lazy import LazyModuleMixin
 
-from .._batch_norm.freezing import freeze_layer, unfreeze_layer
+from .._core.checks import check_flag, check_model
 from .._core.torch_private import BatchNormBase
-from .classes import check_model, set_guarded
+from .._overlay import change_setting
+from .freezing import freeze_layer, unfreeze_layer
+from .guarding import Guard
 
 _Model = TypeVar("_Model", bound=nn.Module)
 
@@ -21,7 +23,7 @@ def freeze(model: _Model, parameters: bool = True) -> _Model:
     Args:
         parameters: If True, each layer's weight and bias also stop requiring gradients.
     """
-    _check_flag("parameters", parameters)
+    check_flag("parameters", parameters)
     layers = _layers(model)
     for name, layer in layers.items():
         if layer.running_mean is None or layer.running_var is None:
@@ -29,15 +31,17 @@ def freeze(model: _Model, parameters: bool = True) -> _Model:
                 f"cannot freeze {name}: it has no running statistics, so it needs "
                 "track_running_stats=True"
             )
+    modes = _parents_modes(model)
     for layer in layers.values():
-        freeze_layer(layer, parameters)
+        freeze_layer(layer, parameters, modes.get(layer))
     return model
 
 
 def unfreeze(model: _Model) -> _Model:
     """Restores what :func:`freeze` changed, in place, and returns the model."""
-    for layer in _layers(model).values():
-        unfreeze_layer(layer, model.training or layer is model)
+    layers, modes = _layers(model), _parents_modes(model)
+    for layer in layers.values():
+        unfreeze_layer(layer, modes.get(layer))
     return model
 
 
@@ -48,13 +52,13 @@ def guard_statistics(model: _Model, enabled: bool = True) -> _Model:
     are not finite keeps its running statistics, though its output is still NaN. Changes the model
     in place and returns it.
     """
-    _check_flag("enabled", enabled)
+    check_flag("enabled", enabled)
     layers = _layers(model)
     for name, layer in layers.items():
         if enabled and isinstance(layer, LazyModuleMixin):
             raise ValueError(f"cannot guard {name}: it is lazy, so run the model once first")
     for layer in layers.values():
-        set_guarded(layer, enabled)
+        change_setting(layer, Guard, Guard() if enabled else None)
     return model
 
 
@@ -64,6 +68,5 @@ def _layers(model: nn.Module) -> dict[str, BatchNormBase]:
     return {name or "the layer": each for name, each in named if isinstance(each, BatchNormBase)}
 
 
-def _check_flag(name: str, value: object) -> None:
-    if not isinstance(value, bool):
-        raise TypeError(f"expected {name} to be True or False, but got {value!r}")
+def _parents_modes(model: nn.Module) -> dict[nn.Module, bool]:
+    return {child: parent.training for parent in model.modules() for child in parent.children()}

@@ -1,0 +1,150 @@
+"""Does what the rules of a `Run` have decided. Only this touches tensors, or calls the program."""
+
+import functools
+import math
+import operator
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
+from inspect import CO_NESTED
+from types import FunctionType
+from typing import Any
+
+from torch import Tensor, nn
+
+from ..._core.activations import Activation, Recognized, match
+from ..._core.torch_private import CHILDREN, has_plain_members
+from ..._statistics.guarding import Snapshot, updates_statistics
+from ..deriving import RUN, derived_function
+from . import callees, purity
+from .norms import Kind
+from .pending import Norm
+
+Args = Sequence[Any]
+Kwargs = dict[str, Any]
+Prepared = Callable[[], Any]
+
+OPERATORS = {
+    "Add": operator.add,
+    "Sub": operator.sub,
+    "Mult": operator.mul,
+    "Div": operator.truediv,
+    "AddInPlace": operator.iadd,
+}
+_CONSTANTS = frozenset({bool, int, float, str})
+
+
+def recognize(spellings: Any, args: Args, kwargs: Kwargs) -> Recognized | None:
+    for name, spelling in spellings:
+        found = match(name, spelling, args, kwargs)
+        if found is not None and type(found.slope) in (float, int) and abs(found.slope) < math.inf:
+            # Stock cannot differentiate a negative slope in place, and raises.
+            return None if found.in_place and found.slope < 0 else found
+    return None
+
+
+@functools.lru_cache(maxsize=256, typed=True)
+def _recognize_constants(function: Any, /, *args: Any, **kwargs: Any) -> Recognized | None:
+    return recognize(callees.KNOWN[function].detail, args, kwargs)
+
+
+class Executor:
+    """The one for eager mode."""
+
+    tensors: tuple[type, ...] = purity.TENSORS  # The types that it takes for plain tensors.
+
+    # What it knows of the program.
+
+    describe = staticmethod(callees.describe)
+    only_runs_forward = staticmethod(purity.only_runs_forward)
+    patch_within = staticmethod(callees.patch_within)
+
+    def is_opaque(self, function: Any) -> bool:
+        return False
+
+    def is_converted(self, module: Any) -> bool:
+        derivation = callees.Derivation.of(module)
+        return derivation is not None and len(derivation.entries) > 0
+
+    def is_new(self, result: Any, input: Any) -> bool:
+        return type(result) is Tensor and result is not input
+
+    def recognize(self, function: Any, spellings: Any, args: Args, kwargs: Kwargs) -> Any:
+        if _CONSTANTS.issuperset(map(type, (*args, *kwargs.values()))):
+            return _recognize_constants(function, *args, **kwargs)
+        return recognize(spellings, args, kwargs)
+
+    def passes_through(self, x: Any, rank: int | None, p: Any, training: Any, inplace: Any) -> bool:
+        """Whether dropout returns `x` as it is."""
+        if type(p) not in (float, int) or not 0 <= p <= 1 or type(training) is not bool:
+            return False
+        return type(inplace) is bool and not (training and p > 0) and (not rank or x.ndim == rank)
+
+    # What it does for the program.
+
+    attribute = staticmethod(getattr)
+
+    def child(self, module: nn.Module, name: str) -> nn.Module | None:
+        """A short cut past `__getattr__`. None if that may find anything but a child."""
+        own = module.__dict__
+        child = own[CHILDREN].get(name) if CHILDREN in own and name not in own else None
+        return child if child is not None and has_plain_members(type(module), (name,)) else None
+
+    def inherited(self, after: type, x: Any, name: str) -> Any:
+        return getattr(super(after, x), name)
+
+    def operate(self, name: str, left: Any, right: Any) -> Any:
+        return OPERATORS[name](left, right)
+
+    def iterate(self, items: Iterable[Any], between: Callable[[], None]) -> Iterator[Any]:
+        for item in items:
+            yield item
+            between()
+
+    def bind(self, callee: Any, args: Args, kwargs: Kwargs) -> Prepared:
+        if callable(callee):
+            return partial(callee, *args, **kwargs)
+        return lambda: callee()  # For Python's own error.
+
+    def call(self, function: Any, args: Args, kwargs: Kwargs) -> Any:
+        return function(*args, **kwargs)
+
+    def enter(self, run: Any, function: FunctionType, args: Args, kwargs: Kwargs) -> Any:
+        """The call of `function`'s derived form, or None if it has none."""
+        derived = self._derived(function)
+        return None if derived is None else partial(derived, *args, **kwargs, **{RUN: run})
+
+    _derived = staticmethod(derived_function)
+
+    # What it does with a norm.
+
+    def start(self, kind: Kind, layer: Any, x: Any, owns: bool, rest: Args) -> Norm | None:
+        return kind.start(layer, x, owns, *rest)
+
+    def finish(self, norm: Norm, activation: Activation | None, slope: float, cause: Any) -> Any:
+        """`cause` is why it has no activation."""
+        return norm.run(activation, slope)
+
+    def snapshot(self, layer: nn.Module) -> Snapshot | None:
+        return Snapshot(layer) if updates_statistics(layer) else None
+
+
+class TracedExecutor(Executor):
+    """The one that Dynamo traces. It keeps out of caches, on all of which Dynamo would guard."""
+
+    describe = staticmethod(callees.describe_while_traced)
+
+    def is_opaque(self, function: Any) -> bool:
+        """Dynamo tells local functions apart by their code alone, or makes them up as it traces."""
+        return type(function) is FunctionType and function.__code__.co_flags & CO_NESTED != 0
+
+    def recognize(self, function: Any, spellings: Any, args: Args, kwargs: Kwargs) -> Any:
+        return recognize(spellings, args, kwargs)
+
+    def child(self, module: nn.Module, name: str) -> None:
+        return None
+
+    def bind(self, callee: Any, args: Args, kwargs: Kwargs) -> Prepared:
+        return partial(callee, *args, **kwargs)
+
+    def _derived(self, function: FunctionType) -> FunctionType | None:  # type: ignore[override]
+        return callees.constant(derived_function, function)

@@ -1,0 +1,57 @@
+"""Has a checkpoint's rerun fuse just what its first run did, so that both save the same tensors.
+
+Between the two, a program may add or remove a hook, a patch or a mode.
+"""
+
+import weakref
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Any
+
+from torch import nn
+
+from ..._batch_norm.observer import Observer
+from ..._core import torch_private
+from .executors import Executor
+
+_Answers = dict[int, list[Any]]  # By the id of what each question was about.
+_OF_CHECKPOINT: weakref.WeakKeyDictionary[Any, _Answers] = weakref.WeakKeyDictionary()
+_OF_HOOK: weakref.WeakKeyDictionary[Any, "CheckpointExecutor"] = weakref.WeakKeyDictionary()
+
+
+class CheckpointExecutor(Executor):
+    """Notes what it finds in the first run. In a rerun it finds the same."""
+
+    def __init__(self, answers: _Answers, is_rerun: bool) -> None:
+        self.answers, self.is_rerun = answers, is_rerun
+        self.unread: dict[int, Iterator[Any]] = {}
+
+    def settle(self, subject: object, answer: Any) -> Any:
+        key = id(subject)
+        if not self.is_rerun:
+            self.answers[key].append(answer)
+            return answer
+        return next(self.unread.setdefault(key, iter(self.answers.get(key, ()))), answer)
+
+    def may_start(self, answer: bool) -> bool:
+        """A model that was converted in between has no answers."""
+        return self.settle(None, answer and not (self.is_rerun and not self.answers))
+
+    def only_runs_forward(self, module: nn.Module) -> bool:  # type: ignore[override]
+        return self.settle(module, Executor.only_runs_forward(module))
+
+    def patch_within(self, function: Any) -> str | None:  # type: ignore[override]
+        return self.settle(function, Executor.patch_within(function))
+
+
+def checkpoint_executor(hooks: Any) -> CheckpointExecutor | None:
+    """The one for the checkpoint that saves tensors through `hooks`, if one does."""
+    while hooks is not None and isinstance(hooks[0], Observer):
+        hooks = hooks[0].outer
+    if hooks is None or (found := torch_private.checkpoint_of(hooks[0])) is None:
+        return None
+    if (executor := _OF_HOOK.get(hooks[0])) is None:
+        checkpoint, is_rerun = found
+        answers = _OF_CHECKPOINT.setdefault(checkpoint, defaultdict(list))
+        executor = _OF_HOOK[hooks[0]] = CheckpointExecutor(answers, is_rerun)
+    return executor

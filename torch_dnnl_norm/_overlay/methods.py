@@ -1,0 +1,111 @@
+"""A method that one module has in place of its class's, and that looks just like that one."""
+
+import copy
+import functools
+import inspect
+import weakref
+from collections.abc import Callable
+from types import CodeType, FunctionType, MethodType
+from typing import Any
+
+from .._core.torch_private import never_compiled_alone
+from .attributes import Owner
+
+_Function = Callable[..., Any]
+
+
+class _OfFunction(str):
+    """For what every class has of its own: an instance gets the function's instead."""
+
+    def __set_name__(self, cls: type, name: str) -> None:
+        self.name = name
+
+    def __get__(self, method: Any, cls: type) -> Any:
+        return self if method is None else getattr(method._written(), self.name)
+
+
+class Method(functools.partial[Any]):
+    """Calls `function` with the module. To `inspect`, it is the class's method as it is now.
+
+    It has no `__wrapped__`, which tools follow in order to remove what they take for a wrapper.
+    Dynamo takes it for ``partial(function, module)``: for any other callable, it would compile
+    anew for each module.
+    """
+
+    __slots__ = ("name", "owner")
+    __module__, __doc__ = _OfFunction(__module__), _OfFunction(__doc__)
+    __class__ = property(lambda self: MethodType)  # type: ignore[assignment]
+
+    def __new__(cls, owner: Owner, name: str, function: _Function) -> "Method":
+        self: Any = super().__new__(cls, function)
+        self.owner, self.name = owner, name
+        return self
+
+    @property
+    @never_compiled_alone
+    def args(self) -> tuple[Any, ...]:  # type: ignore[override]
+        return (self.owner.module(),)
+
+    @functools.partial(never_compiled_alone, nor_callees=False)
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self.func(self.owner.module(), *args, **kwargs)
+
+    @property
+    @never_compiled_alone
+    def __self__(self) -> Any:
+        return self.owner.module()
+
+    @property
+    @never_compiled_alone
+    def __func__(self) -> _Function:
+        written = self._written()
+        if type(written) is not FunctionType:
+            return self.func
+        relays = _RELAYS.setdefault(written, {})
+        if self.func not in relays:
+            relays[self.func] = _relay(self.func, written)
+        return relays[self.func]
+
+    def _written(self) -> Any:
+        return getattr(type(self.owner.module()), self.name, self.func)
+
+    @never_compiled_alone
+    def __getattr__(self, name: str) -> Any:
+        if name == "__wrapped__":
+            raise AttributeError(name)
+        return getattr(self._written(), name)
+
+    def __repr__(self) -> str:
+        return repr(MethodType(self.__func__, self.__self__))
+
+    def __reduce__(self) -> Any:
+        return getattr, (self.__self__, self.name)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> MethodType:
+        return MethodType(self.__func__, copy.deepcopy(self.__self__, memo))
+
+
+_RELAYS: weakref.WeakKeyDictionary[FunctionType, dict[_Function, _Function]]
+_RELAYS = weakref.WeakKeyDictionary()
+# By the id of a relay's code. Holding the code keeps its id unique.
+_RELAYED: dict[int, tuple[CodeType, _Function]] = {}
+
+
+def _relay(function: _Function, written: FunctionType) -> FunctionType:
+    """`function`, with the name, signature, source and globals of `written`."""
+    # On one line, which becomes that of the `def`.
+    plain: Any = lambda self, /, *args, **kwargs: function(self, *args, **kwargs)  # noqa: E731
+    source = getattr(inspect.unwrap(written), "__code__", written.__code__)
+    place = {name: getattr(source, name) for name in ("co_name", "co_filename", "co_firstlineno")}
+    code = plain.__code__.replace(**place)
+    relay: Any = FunctionType(code, written.__globals__, None, None, plain.__closure__)
+    functools.update_wrapper(relay, written)
+    del relay.__wrapped__
+    relay.__signature__ = inspect.signature(written)
+    _RELAYED[id(code)] = code, function
+    return relay
+
+
+def relayed(function: FunctionType) -> _Function:
+    """What `function` calls, if it is the `__func__` of a Method. Otherwise itself."""
+    return _RELAYED.get(id(function.__code__), (None, function))[1]
