@@ -24,6 +24,7 @@ SUITES = {
     "masks": "masks.run",
     "memory": "memory.run",
     "process": "process.run",
+    "penalty": "penalty.run",
     "sync": "sync.run",
     "gpu": "gpu.run",
 }

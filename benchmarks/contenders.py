@@ -114,11 +114,13 @@ class Layer:
 _IN_PLACE = {None: lambda y: y, "relu": torch.relu_, "silu": partial(F.silu, inplace=True)}
 
 
-def _stock_activation(activation: str | None, training: bool) -> Callable[[Tensor], Tensor]:
-    """In training a smooth activation is quicker out of place: in place, it copies its input."""
+def _stock_activation(
+    activation: str | None, slope: float | Tensor, training: bool
+) -> Callable[[Tensor], Tensor]:
+    """In training SiLU is quicker out of place: in place, it copies its input."""
     if activation is None or (activation in _IN_PLACE and (ROWS[activation].gated or not training)):
         return _IN_PLACE[activation]
-    return partial(ROWS[activation].stock_form, slope=DEFAULT_SLOPE)
+    return partial(ROWS[activation].stock_form, slope=slope)
 
 
 def batch_norm(
@@ -128,11 +130,21 @@ def batch_norm(
     training, vector = layer.training, {"size": layer.x.shape[1:2], "device": layer.x.device}
     weight, bias = (torch.rand(**vector).add(0.5).requires_grad_(training) for _ in range(2))
     mean, var = torch.zeros(**vector), torch.ones(**vector)
-    activate = _stock_activation(activation, training)
+    slopes = [torch.rand(**vector).requires_grad_(training)] if activation == "prelu" else []
+    slope = slopes[0] if slopes else DEFAULT_SLOPE
+    activate = _stock_activation(activation, slope, training)
 
     def ours(x: Tensor, residual: Tensor | None = None) -> Tensor:
         return dn.functional.batch_norm(
-            x, mean, var, weight, bias, training, activation=activation, residual=residual
+            x,
+            mean,
+            var,
+            weight,
+            bias,
+            training,
+            activation=activation,
+            negative_slope=slope,
+            residual=residual,
         )
 
     def stock(x: Tensor, residual: Tensor | None = None) -> Tensor:
@@ -154,7 +166,7 @@ def batch_norm(
             calls.append(backward.bind(**shared, **sums, diff_dst=dy, diff_src=dx))
         return calls
 
-    found = layer.contenders(names, ours, stock, bind_onednn, weight, bias)
+    found = layer.contenders(names, ours, stock, bind_onednn, weight, bias, *slopes)
     return found | {"ours": _over_the_gradient(layer, weight, bias)} if in_place else found
 
 

@@ -13,7 +13,6 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ._batch_norm import ops
-from ._batch_norm.arguments import Epilogue
 from ._core.devices import CannotCheckNow
 from ._core.enums import Algorithm
 from ._lrn import ops as lrn_ops
@@ -152,16 +151,14 @@ def _check_masked(
         return tensor.movedim(1, -1)[mask]
 
     ours, stock = _copies([x, *parameters], device)
-    for tensor in stock:
+    for tensor in ours + stock:
         tensor.requires_grad_()
     expected = F.silu(F.batch_norm(packed(stock[0]), None, None, stock[1], stock[2], True))
-    transform = ops.Transform(ours[1], ours[2], 1e-5, Epilogue(None, "silu"), mask.to(device))
-    actual, row = ops.forward_masked(ours[0], transform)
-    saved = ops.Saved(ours[0], row[1:].view(2, -1), None, transform)
-    gradients = ops.backward(grad.to(device), saved, ops.Wanted(True, True, True), frozen=False)
+    settings = {"training": True, "activation": "silu", "mask": mask.to(device)}
+    actual = ops.PUBLIC.default(ours[0], None, None, *ours[1:], **settings)
     _compare(
         f"masked BatchNorm in {x.dtype}",
-        [packed(actual.cpu()), *gradients[:3]],
+        [packed(actual.cpu()), *_gradients(actual, ours, grad)],
         [expected, *_gradients(expected, stock, packed(grad))],
     )
 

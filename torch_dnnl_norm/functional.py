@@ -5,7 +5,6 @@ from torch.compiler import is_dynamo_compiling as _is_dynamo_compiling
 
 from ._batch_norm import arguments as _arguments
 from ._batch_norm import function as _batch_norm
-from ._batch_norm import masked as _masked
 from ._batch_norm.ops import try_ordinary_call as _try_ordinary_call
 from ._core.activations import Activation
 from ._core.enums import Algorithm
@@ -26,7 +25,7 @@ def batch_norm(
     eps: float = 1e-5,
     *,
     activation: Activation | None = None,
-    negative_slope: float = 0.01,
+    negative_slope: float | Tensor = 0.01,
     residual: Tensor | None = None,
     inplace: bool = False,
     mask: Tensor | None = None,
@@ -37,7 +36,8 @@ def batch_norm(
 
     Args:
         activation: None, or the name of an activation, such as "relu".
-        negative_slope: The slope of "leaky_relu" below zero.
+        negative_slope: The slope of "leaky_relu" below zero. For "prelu" it is a tensor of one
+            value, or of one for each channel, which gets a gradient.
         residual: A tensor of the input's shape, in any layout, added before the activation.
         inplace: Permits overwriting a dense input that backward will not need. Use the return
             value either way.
@@ -45,18 +45,16 @@ def batch_norm(
             it is True count. Elsewhere the output and the input's gradient are 0.
     """
     # First, since packing the arguments would slow a small call.
-    if mask is None and not _is_dynamo_compiling():
+    if not _is_dynamo_compiling():
         output = _try_ordinary_call(
             input, running_mean, running_var, weight, bias, training, momentum, eps, activation,
-            negative_slope, residual, inplace, None,
+            negative_slope, residual, inplace, mask, None,
         )  # fmt: skip
         if output is not None:
             return output
     state = _arguments.State(running_mean, running_var, weight, bias, training, momentum, eps)
     epilogue = _arguments.Epilogue(residual, activation, negative_slope)
-    if mask is not None:
-        return _masked.normalize(input, mask, state, epilogue)
-    return _batch_norm.normalize(input, state, epilogue, inplace)
+    return _batch_norm.normalize(input, state, epilogue, inplace, mask)
 
 
 def local_response_norm(

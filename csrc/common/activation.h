@@ -11,10 +11,12 @@
 
 namespace dnnl_norm {
 
-// Every activation has kName, and value<M>(z, slope). Its base says what else.
+// Every activation has kName, and value<M>(z, slope), which takes 0 to 0, as masks rely on. Its
+// base says what else.
 struct AnyActivation {
-  static constexpr bool kGated = false, kSmooth = false, kCostly = false;
-  static constexpr bool kLeaks = false;  // A closed gate passes the gradient times the slope.
+  static constexpr bool kGated = false, kNeedsArgument = false, kCostly = false;
+  static constexpr bool kLeaks = false;    // A closed gate passes the gradient times the slope.
+  static constexpr bool kLearned = false;  // The slope is a parameter, so it comes as a Value.
   static constexpr bool kTakesInt8 = false;
 };
 
@@ -25,12 +27,12 @@ struct Gated : AnyActivation {
 };
 
 // Backward rebuilds z from the input and the residual, and calls gradient<M>(dy, z).
-struct Smooth : AnyActivation {
-  static constexpr bool kSmooth = true;
+struct NeedsArgument : AnyActivation {
+  static constexpr bool kNeedsArgument = true;
 };
 
-// Smooth, and bound by arithmetic rather than by memory.
-struct Costly : Smooth {
+// The same, and bound by arithmetic rather than by memory.
+struct Costly : NeedsArgument {
   static constexpr bool kCostly = true;
 };
 
@@ -104,7 +106,7 @@ struct Silu : Costly {
   }
 };
 
-struct Hardswish : Smooth {
+struct Hardswish : NeedsArgument {
   static constexpr const char* kName = "hardswish";
 
   template <class M, class V, class A = typename M::Scalar>
@@ -193,6 +195,26 @@ struct Elu : Costly {
   }
 };
 
+struct Prelu : NeedsArgument {
+  static constexpr const char* kName = "prelu";
+  static constexpr bool kLearned = true;
+
+  template <class M, class V>
+  static DN_INLINE V value(V z, V slope) {
+    return gradient<M>(z, z, slope);
+  }
+
+  template <class M, class V>
+  static DN_INLINE V gradient(V dy, V z, V slope) {
+    return M::select(M::less(M::broadcast(0), z), dy, dy * slope);
+  }
+
+  template <class M, class V>
+  static DN_INLINE V slope_gradient(V dy, V z) {
+    return M::select(M::less(M::broadcast(0), z), M::broadcast(0), dy * z);
+  }
+};
+
 // An activation at run time: its place in the list.
 enum class Activation : int {};
 
@@ -217,18 +239,22 @@ struct ActivationList {
   }();
 
   static constexpr unsigned kGated = kBits<Members::kGated...>;
-  static constexpr unsigned kSmooth = kBits<Members::kSmooth...>;
+  static constexpr unsigned kNeedsArgument = kBits<Members::kNeedsArgument...>;
   static constexpr unsigned kLeaks = kBits<Members::kLeaks...>;
+  static constexpr unsigned kLearned = kBits<Members::kLearned...>;
   static constexpr unsigned kTakesInt8 = kBits<Members::kTakesInt8...>;
 };
 
-using Activations =
-    ActivationList<Identity, Relu, LeakyRelu, Relu6, Silu, Hardswish, Gelu, GeluTanh, Mish, Elu>;
+using Activations = ActivationList<Identity, Relu, LeakyRelu, Relu6, Silu, Hardswish, Gelu,
+                                   GeluTanh, Mish, Elu, Prelu>;
 
 inline constexpr Activation kIdentity{0};
 
 DN_INLINE bool is_gated(Activation a) { return Activations::kGated >> static_cast<int>(a) & 1; }
-DN_INLINE bool is_smooth(Activation a) { return Activations::kSmooth >> static_cast<int>(a) & 1; }
+DN_INLINE bool needs_argument(Activation a) {
+  return Activations::kNeedsArgument >> static_cast<int>(a) & 1;
+}
+DN_INLINE bool is_learned(Activation a) { return Activations::kLearned >> static_cast<int>(a) & 1; }
 DN_INLINE bool leaks(Activation a) { return Activations::kLeaks >> static_cast<int>(a) & 1; }
 
 DN_INLINE bool takes_int8(Activation a) {
@@ -239,5 +265,24 @@ template <bool kLeaks, class M, class V>
 DN_INLINE V gated_gradient(V dy, typename M::Mask open, typename M::Scalar slope) {
   return M::select(open, dy, kLeaks ? dy * slope : M::broadcast(0));
 }
+
+template <class Act, class M, class V>
+DN_INLINE V gradient_at(const V& dy, const V& z, const V& slope) {
+  if constexpr (Act::kLearned) {
+    return Act::template gradient<M>(dy, z, slope);
+  } else {
+    return Act::template gradient<M>(dy, z);
+  }
+}
+
+// What follows the normalization: activation(... + residual). The operators hold tensors in it, and
+// the kernels pointers. The residual may be absent.
+template <class FullSize, class PerChannel>
+struct Epilogue {
+  FullSize residual;
+  Activation activation;
+  double slope;
+  PerChannel slopes;  // A learned activation has these in place of `slope`.
+};
 
 }  // namespace dnnl_norm

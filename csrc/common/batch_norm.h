@@ -40,21 +40,25 @@ struct Counter {
   }
 };
 
+// A mask or a rank may leave fewer than two values. Their average is then 0 or the one value, and
+// they have no variance to track. An empty batch is counted, as it is by stock.
+DN_INLINE double divisor(double count) { return count < 1 ? 1 : count; }
+DN_INLINE bool updates_running(double count) { return count > 1; }
+DN_INLINE bool is_counted(double count) { return count >= 0 && count != 1; }
+
 // What forward and backward share. All full-size tensors have one dtype and one layout, and may
 // start at any multiple of their element size.
-struct BatchNormProblem {
+struct BatchNormProblem : Epilogue<const void*, ChannelVector> {
   Shape shape;
   DType dtype;
-  Activation activation;
-  double slope, eps;
+  double eps;
   const void* input;
-  const void* residual;          // May be null.
   ChannelVector weight, bias;    // If absent: 1 and 0.
   ChannelVector mean, variance;  // The variance is biased.
   // May be null. A byte for each of `outer` by `inner` positions: those with 0 do not count, and
-  // their results are 0. It comes with no int8, running statistics, counter or workspace. Backward
-  // then rebuilds the argument of any activation, as it does of a smooth one.
+  // their results are 0. It comes with no int8.
   const uint8_t* mask;
+  const uint8_t* mask_bits;  // The kernel library makes these of it. See common/mask.h.
 };
 
 // Runs the stats phase if `mean` and `variance` are absent, then the apply phase if there is an
@@ -74,7 +78,7 @@ struct BatchNormForward : BatchNormProblem {
 // With g the gradient at the activation's argument and xhat the normalized input, the gradient
 // sums phase finds sum(g) = grad_bias and sum(g * xhat) = grad_weight for each channel, and the
 // gradient input phase writes grad_input and grad_residual = g. Each output may be absent.
-// `input` may be null when frozen, with no grad_weight and no smooth activation.
+// `input` may be null when frozen, with no grad_weight and no activation that needs its argument.
 struct BatchNormBackward : BatchNormProblem {
   const void* grad_output;
   const uint8_t* workspace;  // With a gated activation. Its bits may be in any order.
@@ -83,8 +87,8 @@ struct BatchNormBackward : BatchNormProblem {
   const double* grad_means;  // May be null. Means of g, then of g * xhat, to use for grad_input.
   void* grad_input;          // May be `grad_output`.
   void* grad_residual;
-  ChannelVector grad_weight, grad_bias;
-  ChannelVector shared_grad_weight, shared_grad_bias;  // Second copies, only beside those two.
+  ChannelVector grad_weight, grad_bias, grad_slopes;
+  ChannelVector shared_grad_weight, shared_grad_bias;  // Second copies, for the other ranks.
   // If there is a count of all ranks' values in a channel, `grad_means` holds sums, for each rank.
   const double* count;
   int64_t ranks;
@@ -95,11 +99,12 @@ struct BatchNormBackward : BatchNormProblem {
     if (!count) return total;
     for (int64_t rank = 1; rank < ranks; ++rank)
       total += grad_means[rank * 2 * shape.channels + at];
-    return total / (*count < 1 ? 1 : *count);
+    return total / divisor(*count);
   }
 
   DN_INLINE bool needs_sums() const {
-    return grad_weight.data || grad_bias.data || (grad_input && !frozen && !grad_means);
+    return grad_weight.data || grad_bias.data || grad_slopes.data || shared_grad_bias.data ||
+           (grad_input && !frozen && !grad_means);
   }
 };
 

@@ -7,13 +7,7 @@
 namespace dnnl_norm {
 
 struct MergedChannel {
-  double count, mean, variance;
-
-  // Not for fewer than two values, or a count of NaN, which is how a rank reports a failure.
-  DN_INLINE bool updates_running() const { return count > 1; }
-  // An empty batch counts, as it does for stock. A single value is an error where one can be
-  // raised.
-  DN_INLINE bool is_counted() const { return count >= 0 && count != 1; }
+  double count, mean, variance;  // A count of NaN is how a rank reports a failure.
 };
 
 struct Merge {
@@ -36,13 +30,13 @@ struct Merge {
       if (*row > *largest) largest = row;
     }
     // Around the mean of a rank that has data, so that a large mean costs no accuracy.
-    const double pivot = largest[mean_at], divisor = total < 1 ? 1 : total;
+    const double pivot = largest[mean_at], everyone = divisor(total);
     double offset = 0, variance = 0;
     for (const double* row = rows; row < end; row += width) {
-      offset += *row / divisor * (row[mean_at] - pivot);
+      offset += *row / everyone * (row[mean_at] - pivot);
     }
     for (const double* row = rows; row < end; row += width) {
-      const double share = *row / divisor, deviation = row[mean_at] - pivot - offset;
+      const double share = *row / everyone, deviation = row[mean_at] - pivot - offset;
       variance += share * row[variance_at] + share * deviation * deviation;
     }
     stats[channel] = pivot + offset;

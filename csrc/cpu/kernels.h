@@ -10,9 +10,4 @@ void batch_norm_backward(Context& context, const BatchNormBackward& args);
 void merge(Context& context, const Merge& args);
 void lrn(Context& context, const Lrn& args);
 
-namespace masked {
-void forward(Context& context, const BatchNormForward& args);
-void backward(Context& context, const BatchNormBackward& args);
-}  // namespace masked
-
 }  // namespace dnnl_norm::cpu

@@ -7,30 +7,32 @@ namespace {
 void batch_norm_forward(Context& context, const BatchNormForward& call) {
   const Device device(context);
   BatchNormForward args = call;
+  args.mask_bits = spread_mask(device, args);
   if (!args.mean.data) {
     const int64_t channels = args.shape.channels;
     if (!args.stats) args.stats = device.allocate<double>(2 * channels);
-    (args.mask ? masked::compute_stats : compute_stats)(device, args);
+    if (!args.count && args.mask) args.count = device.allocate<double>(1);
+    compute_stats(device, args);
     // Apply sees only the saved values, so it gives the same bits when later handed them.
     args.mean = {args.stats, 1, DType::kFloat64};
     args.variance = {args.stats + channels, 1, DType::kFloat64};
     args.stats = nullptr;
   }
-  (args.mask ? masked::apply : apply)(device, args);
+  apply(device, args);
 }
 
 void batch_norm_backward(Context& context, const BatchNormBackward& call) {
   const Device device(context);
   BatchNormBackward args = call;
+  args.mask_bits = spread_mask(device, args);
   if (args.needs_sums()) {
     double* means = nullptr;
     if (args.grad_input && !args.frozen && !args.grad_means) {
       args.grad_means = means = device.allocate<double>(2 * args.shape.channels);
     }
-    (args.mask ? masked::gradient_sums : gradient_sums)(device, args, means);
+    gradient_sums(device, args, means);
   }
-  if (!args.grad_input && !args.grad_residual) return;
-  (args.mask ? masked::gradient_input : gradient_input)(device, args);
+  if (args.grad_input || args.grad_residual) gradient_input(device, args);
 }
 
 void lrn(Context& context, const Lrn& call) {

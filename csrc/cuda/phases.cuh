@@ -18,13 +18,8 @@ void gradient_sums(const Device& device, const BatchNormBackward& args, double* 
 // Takes `args.grad_means` unless frozen.
 void gradient_input(const Device& device, const BatchNormBackward& args);
 
-// The same four phases, with a mask.
-namespace masked {
-void compute_stats(const Device& device, const BatchNormForward& args);
-void apply(const Device& device, const BatchNormForward& args);
-void gradient_sums(const Device& device, const BatchNormBackward& args, double* grad_means);
-void gradient_input(const Device& device, const BatchNormBackward& args);
-}  // namespace masked
+// The problem's `mask_bits`, or null without a mask.
+const uint8_t* spread_mask(const Device& device, const BatchNormProblem& problem);
 
 void merge(Context& context, const Merge& args);
 

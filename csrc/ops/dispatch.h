@@ -11,14 +11,20 @@
 
 namespace dnnl_norm {
 
-// Calls the operator `name`, whose kernel is kKernel, with autograd switched off.
-template <auto& kKernel, class... Args>
-auto call_operator(const char* name, Args&&... args) {
+// The operator `name`, whose kernel is kKernel.
+template <auto& kKernel>
+const auto& find_operator(const char* name) {
   static const auto handle = c10::Dispatcher::singleton()
                                  .findSchemaOrThrow(name, "")
                                  .typed<std::remove_reference_t<decltype(kKernel)>>();
+  return handle;
+}
+
+// Calls it with autograd switched off.
+template <auto& kKernel, class... Args>
+auto call_operator(const char* name, Args&&... args) {
   const at::AutoDispatchBelowADInplaceOrView guard;
-  return handle.call(std::forward<Args>(args)...);
+  return find_operator<kKernel>(name).call(std::forward<Args>(args)...);
 }
 
 // Inference mode records nothing, even under enable_grad().

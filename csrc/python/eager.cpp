@@ -52,42 +52,38 @@ bool can_count(const Tensor& counter, const Tensor& input, const OptionalTensor&
          counter.device() == input.device();
 }
 
-// Takes the verdicts on devices, then the arguments of _batch_norm_eager up to the counter, with a
+// Takes the verdicts on devices, then the arguments of functional.batch_norm and a counter, with a
 // momentum of None for a cumulative average. Returns None, having done nothing, unless the call is
 // an ordinary one.
 PyObject* batch_norm(PyObject*, PyObject* const* args, Py_ssize_t count) {
   HANDLE_TH_ERRORS
-  TORCH_CHECK_TYPE(count == 14, "expected 14 arguments, but got ", count);
+  TORCH_CHECK_TYPE(count == 15, "expected 15 arguments, but got ", count);
   PyObject* const verdicts = *args++;
-  OptionalTensor input, mean, variance, weight, bias, residual, counter;
+  OptionalTensor input, mean, variance, weight, bias, residual, slopes, mask, counter;
   const bool cumulative = args[6] == Py_None;
-  double momentum = 0, eps, slope;
+  double momentum = 0, eps, slope = 0;
   std::optional<std::string_view> activation;
   if (!(is_plain_eager() && read_tensor(args[0], input) && input && is_served(*input, verdicts) &&
         read_tensor(args[1], mean) && read_tensor(args[2], variance) &&
         read_tensor(args[3], weight) && read_tensor(args[4], bias) && PyBool_Check(args[5]) &&
         (cumulative || read_float(args[6], momentum)) && read_float(args[7], eps) &&
-        read_name(args[8], activation) && read_float(args[9], slope) &&
-        read_tensor(args[10], residual) && PyBool_Check(args[11]) &&
-        read_tensor(args[12], counter) &&
+        read_name(args[8], activation) &&
+        (read_float(args[9], slope) || (activation == "prelu" && read_tensor(args[9], slopes))) &&
+        read_tensor(args[10], residual) && PyBool_Check(args[11]) && read_tensor(args[12], mask) &&
+        read_tensor(args[13], counter) &&
         (counter ? can_count(*counter, *input, mean) : !cumulative))) {
     Py_RETURN_NONE;
   }
-  static const auto op =
-      c10::Dispatcher::singleton()
-          .findSchemaOrThrow("dnnl_norm::_batch_norm_eager", "")
-          .typed<std::tuple<OptionalTensor, Tensor>(
-              const Tensor&, const OptionalTensor&, const OptionalTensor&, const OptionalTensor&,
-              const OptionalTensor&, bool, double, double, std::optional<std::string_view>, double,
-              const OptionalTensor&, bool, const OptionalTensor&, bool, bool)>();
-  OptionalTensor output;
+  using Eager = dnnl_norm::Operator<dnnl_norm::batch_norm_eager>;
+  const auto& op = dnnl_norm::find_operator<Eager::kernel>("dnnl_norm::_batch_norm_eager");
+  Tensor output;
   {
     const pybind11::gil_scoped_release release;
-    output = std::get<0>(op.call(*input, mean, variance, weight, bias, args[5] == Py_True, momentum,
-                                 eps, activation, slope, residual, args[11] == Py_True, counter,
-                                 cumulative, false));
+    output = std::get<0>(op.call(*input, mean, variance, args[5] == Py_True, momentum,
+                                 args[11] == Py_True, counter, cumulative, false, weight, bias,
+                                 residual, eps, activation, slope, slopes, mask));
   }
-  return THPVariable_Wrap(std::move(output ? *output : *input));
+  return THPVariable_Wrap(std::move(output.defined() ? output : *input));
   END_HANDLE_TH_ERRORS
 }
 

@@ -55,7 +55,7 @@ def test_many_channels(zeros, shape):
     y[:, -2:] = away_from_kinks(torch.randn_like(z), z, "relu")
     z.relu().backward(exact(y[:, -2:]))
     layer = None, None, None, 1e-5, "relu", 0.0
-    torch.ops.dnnl_norm._batch_norm_backward_into(y, y, x, stats, workspace, *layer, False, [0] * 3)
+    torch.ops.dnnl_norm._batch_norm_backward_into(y, y, x, stats, workspace, False, [0] * 6, *layer)
     assert_near(y[:, -2:], stock.grad)
 
 

@@ -49,7 +49,7 @@ def test_int8(backend, shape):
     z = x * scale.view(-1, *[1] * (x.dim() - 2)) + residual
     for place in (torch.clone, shifted):
         layer = scale, None, place(residual), 0.0, "leaky_relu", 0.5
-        y = ops._batch_norm_forward(place(x), zero, zero + 1, *layer, False)[0]
+        y = ops._batch_norm_forward(place(x), zero, zero + 1, False, *layer)[0]
         assert torch.equal(y, torch.where(z > 0, z, z / 2).round().clamp(-128, 127).to(torch.int8))
 
 

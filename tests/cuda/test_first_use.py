@@ -27,8 +27,8 @@ BROKEN = {
     "statistics": WRONG_STATISTICS,
     "merge of blocks": Mutation("batch_norm/reduce.cuh", "i < count;", "i + 1 < count;"),
     "backward": Mutation("batch_norm/gradient_sums.cu", "plain += other", "plain -= other"),
-    "masked statistics": Mutation("masked/forward.cu", "offset += quick", "offset -= quick"),
-    "masked backward": Mutation("masked/backward.cu", "plain += other", "plain -= other"),
+    "masked statistics": Mutation("batch_norm/stats.cu", "++s.count", "s.count += 2"),
+    "masked backward": Mutation("batch_norm/gradient_sums.cu", "count += other", "count -= other"),
     "lrn": Mutation("lrn/tiles.cu", "__syncthreads();", ""),
 }
 emulated = pytest.mark.emulator

@@ -22,6 +22,14 @@ def test_every_kernel(backend, beta, dtype, within, layout):
     check_lrn(backend, (2, 19, 6, 7), dtype, layout, 5, 0.7, beta, 2.0, within)
 
 
+@each_layout
+@each_algorithm
+@pytest.mark.parametrize("shape", [(2, 64, 3, 32), (1, 96, 2, 16), (1, 257, 2, 3)], ids=str)
+def test_the_usual_window_on_rows_of_whole_vectors(backend, shape, within, layout):
+    for dtype in (torch.float32, torch.bfloat16):
+        check_lrn(backend, shape, dtype, layout, 5, 0.7, 0.75, 2.0, within)
+
+
 @pytest.mark.parametrize("size", [1, 2, 4, 5, 30])
 def test_matches_stock(backend, size):
     x = torch.randn(2, 9, 4, 5, device=backend)

@@ -42,6 +42,28 @@ def test_batch_norm_derivatives(device, activation, training):
     check_derivatives(function, inputs[:2])
 
 
+@pytest.mark.parametrize("activation", [None, "leaky_relu", "silu"])
+def test_third_derivatives(device, activation):
+    def gradients(x, weight, bias):
+        y = batch_norm(x, None, None, weight, bias, True, activation=activation, residual=x)
+        return torch.autograd.grad(y.sin().sum(), (x, weight, bias), create_graph=True)
+
+    assert gradgradcheck(gradients, leaves(device, (3, 2, 2), 2, 2))
+
+
+def penalize(block, x, weight):
+    (grad,) = torch.autograd.grad(block(x, weight).sin().sum(), x, create_graph=True)
+    return torch.autograd.grad(grad.square().sum(), (x, weight))
+
+
+@pytest.mark.parametrize("activation", [None, "relu", "silu"])
+def test_a_gradient_penalty_keeps_only_the_incoming_gradient(activation):
+    x, grad = (torch.randn(8, 4, 32, 32, requires_grad=True) for _ in range(2))
+    y = dn.BatchNorm2d(4, activation=activation)(x)
+    kept = saved_bytes(lambda: torch.autograd.grad(y, x, grad, create_graph=True))
+    assert 0 <= kept - (x.nbytes + grad.nbytes) < 200
+
+
 @pytest.mark.parametrize("algorithm", dn.Algorithm)
 @pytest.mark.parametrize(
     "size,convention", [(3, "torch"), (2, "torch"), (4, "onnx"), (4, "onednn")]
@@ -98,6 +120,10 @@ def with_checkpoint(reentrant):
         lambda block, x, w: torch.func.jvp(block, (x, w), (x.sin(), w.cos())),
         lambda block, x, w: torch.func.jacrev(block, 1)(x, w),
         lambda block, x, w: torch.autograd.functional.jacobian(block, (x, w), vectorize=True),
+        lambda block, x, w: torch.autograd.functional.hessian(
+            lambda w: block(x, w).sin().sum(), w, vectorize=True
+        ),
+        penalize,
         with_dual,
         with_contiguous_storage,
         with_output_changed,

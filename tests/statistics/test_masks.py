@@ -1,11 +1,13 @@
 """Masked BatchNorm is stock's on the packed positions."""
 
+import contextlib
 import copy
 import functools
 import random
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch import nn
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -20,7 +22,7 @@ from support.masking import check_masked, pack, poisoned, random_mask, scatter
 from support.model_checks import assert_same_step, randomize
 from support.oracle import ACTIVATIONS, DTYPES, LAYOUTS, assert_near, scrambled
 
-# On the edges of how the masked kernels divide their work.
+# On the edges of how the kernels divide their work.
 SHAPES = [
     (9, 1),
     (70, 3),
@@ -30,6 +32,7 @@ SHAPES = [
     (3, 5, 33),
     (3, 8, 136),
     (2, 3, 4, 50),
+    (5, 45, 13),
 ]
 
 
@@ -95,6 +98,19 @@ def test_an_outlier_that_comes_first_costs_no_accuracy(backend):
         assert_near(var, x.double().var(0), 4e-6 if dtype == torch.float32 else 1e-14)
 
 
+@each_layout
+@pytest.mark.parametrize("spread,size", [(1e15, 1e-20), (1e-15, 1e-28), (1e15, 1e25)])
+def test_extreme_scales(backend, layout, spread, size):
+    mask = random_mask((3, 4, 48))
+    x, grad = (layout(poisoned(torch.randn(3, 4, 48) * each, mask)) for each in (spread, size))
+    rows, ours = pack(x, mask).double().requires_grad_(), x.to(backend).requires_grad_()
+    options = {"training": True, "eps": 1e-37}
+    y = batch_norm(ours, None, None, **options, activation="silu", mask=mask.to(backend))
+    y.backward(grad.to(backend))
+    F.silu(F.batch_norm(rows, None, None, **options)).backward(pack(grad, mask).double())
+    assert_near(ours.grad, scatter(rows.grad, mask))
+
+
 class Subclass(torch.Tensor):
     """Runs on the reference."""
 
@@ -108,6 +124,22 @@ def on_reference(x, *args, **kwargs):
 def test_the_reference(dtype, training):
     options = {"activation": "silu", "residual": True, "training": training}
     check_masked("cpu", (4, 3, 20), dtype, run=on_reference, **options)
+
+
+@pytest.mark.parametrize("momentum", [0.1, None])
+@pytest.mark.parametrize(
+    "context", [contextlib.nullcontext, dn.recompute], ids=["kernel", "python"]
+)
+def test_a_layer_counts_no_single_position(backend, context, momentum):
+    layer, x = (
+        dn.BatchNorm1d(3, momentum=momentum, device=backend),
+        torch.randn(2, 3, 9).to(backend),
+    )
+    for count, counted in (1, 0), (0, 1), (2, 2):
+        with context():
+            layer(x, mask=torch.arange(18, device=backend).view(2, 9) < count)
+        assert layer.num_batches_tracked == counted
+        assert_close(layer.running_mean, x[0, :, :2].mean(1) * (count == 2) * (momentum or 0.5))
 
 
 @pytest.mark.parametrize("run", [batch_norm, on_reference])
@@ -189,9 +221,9 @@ def test_only_the_kernels_touch_full_size_tensors_and_nothing_reads_a_value():
     x, grad = torch.randn(4, 8, 50, requires_grad=True), torch.randn(4, 8, 50)
     mask = random_mask(x.shape)
     with LargestResults() as seen:
-        torch.autograd.grad(layer(x, x, mask=mask), [layer.weight], grad)
+        torch.autograd.grad(layer(x, x.detach(), mask=mask), [x, layer.weight], grad)
     large = {name for name, size in seen.sizes.items() if size >= mask.numel()}
-    assert large == {"dnnl_norm::_batch_norm_masked", "dnnl_norm::_batch_norm_backward"}
+    assert large == {"dnnl_norm::_batch_norm_update", "dnnl_norm::_batch_norm_backward"}
     assert "aten::_local_scalar_dense" not in seen.sizes
 
 

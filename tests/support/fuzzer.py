@@ -19,7 +19,7 @@ OPERATORS = sorted(
     name.split("::")[1] for name in torch._C._dispatch_get_all_op_names() if "dnnl_norm::" in name
 )
 FULL_SIZE = {"input", "residual", "output", "grad_output", "grad_input", "result"}
-SLOT, SLOTS = 1024, 11
+SLOT, SLOTS = 1024, 13
 NONSENSE = {
     "eps": [-1.0, math.nan],
     "momentum": [math.nan, None],
@@ -68,8 +68,9 @@ class Arguments:
         kinds["mask"] = [shape[0], *spatial], torch.bool
         kinds["rows"] = [rng.randint(1, 3), 1 + 2 * shape[1]], torch.float64
         kinds["workspace"] = [(math.prod(shape) + 7) // 8 + 8], torch.uint8
+        kinds["slopes"] = [rng.choice([1, shape[1]])], wide
         choices = {
-            "activation": list(oracle.ACTIVATIONS),
+            "activation": [*oracle.ACTIVATIONS, "prelu"],
             "size": [1, 2, 3, 4],
             "algorithm": [0xAFF, 0xBFF],
             "convention": ["torch", "onnx", "onednn"],
@@ -86,6 +87,7 @@ class Arguments:
                 )
                 keep = call["rank_sums"] is not None if key == "count" else keep
                 keep = rng.random() < 0.4 if key == "mask" else keep
+                keep = call["activation"] == "prelu" if key == "slopes" else keep
                 keep = keep or kind == "Tensor" or key in ("input", "workspace")
                 size, element = kinds.get(key, ([shape[1]], wide))
                 call[key] = self.view(size, element, next(offsets)) if keep else None
@@ -95,6 +97,8 @@ class Arguments:
                 call[key] = rng.choice(
                     choices.get(key, [True, False] if kind == "bool" else [0.1, 0.6])
                 )
+        if "wanted" in call and call["slopes"] is None:
+            call["wanted"][4] = False
         if call.get("workspace") is not None:
             self.write_tag(call["workspace"], self.view(shape, dtype, 0))
         return call
@@ -148,6 +152,8 @@ def layer_terms(a, like, mean, variance):
 
 
 def activate(a, z):
+    if a["activation"] == "prelu":
+        return torch.where(z > 0, z, z * a["slopes"].reshape(-1, *[1] * (z.dim() - 2)))
     if a["activation"] == "leaky_relu":
         return torch.where(z > 0, z, z * a.get("slope", a.get("negative_slope")))
     return oracle.ACTIVATIONS[a["activation"]](z)
@@ -177,34 +183,33 @@ def updated(a, written, key, batch):
     return written[first]
 
 
-def counted(a):
-    return {} if a.get("counter") is None else {"counter": a["counter"] + 1}
+def counted(a, count):
+    return {} if a.get("counter") is None or count == 1 else {"counter": a["counter"] + 1}
 
 
 def expected_forward(name, a, returned):
     """Returns the right return values, with None for any unchecked, and the arguments written."""
-    x, written = a["input"], counted(a)
+    x = a["input"]
     counts, count = counting(a, x)
+    written = counted(a, count)
     mean = channel_sums(x * counts) / max(count, 1)
     centered = (x - mean.view(-1, *[1] * (x.dim() - 2))) * counts
     variance = channel_sums(centered**2) / max(count, 1)
     row = torch.cat([x.new_tensor([count]), mean, variance])
     if name == "_batch_norm_stats":
         return [row], {}
-    if name == "_batch_norm_masked":
-        return [activate(a, layer_terms(a, x, mean, variance)[2]).where(counts, 0), row], {}
     if name == "_batch_norm_apply":
         return [activate(a, layer_terms(a, x, *a["stats"])[2]).where(counts, 0)], {}
     keys = ("mean", "variance") if "mean" in a else ("running_mean", "running_var")
     if a[keys[0]] is not None and not a.get("training", a.get("momentum") is not None):
         mean, variance = a[keys[0]], a[keys[1]]
-    elif a[keys[0]] is not None and count:
+    elif a[keys[0]] is not None and count > 1:
         for key, batch in zip(keys, [mean, variance * count / (count - 1)], strict=True):
             written[key] = updated(a, written, key, batch)
-    y = activate(a, layer_terms(a, x, mean, variance)[2])
+    y = activate(a, layer_terms(a, x, mean, variance)[2]).where(counts, 0)
     stats = torch.stack([mean, variance]) if a.get("for_backward") and count else None
-    if "output" in a:
-        return [stats], written | {"output": y}
+    if a.get("output") is not None:
+        return [None, stats], written | {"output": y}
     if returned[0] is None:
         return [None, stats], written | {"input": y}
     return [y, stats], written
@@ -240,22 +245,22 @@ def expected_backward(name, a, returned):
     g = a["grad_output"]
     xhat, scale, z = layer_terms(a, g if a["input"] is None else a["input"], *a["stats"])
     counts, count = counting(a, g)
-    masked = a.get("mask") is not None
-    if a["activation"] not in ((None,) if masked else (None, *oracle.GATED)):
+    dslopes = None
+    if a["activation"] == "prelu":
+        dslopes = channel_sums((g * z).where(counts & (z <= 0), 0)).sum_to_size(a["slopes"].shape)
+    if a["activation"] not in (None, *oracle.GATED):
         (g,) = torch.autograd.grad(activate(a, z.requires_grad_()), z, g)
     elif a["activation"] and g.numel():
         closed = g * a["slope"] if a["activation"] == "leaky_relu" else 0
         g = torch.where(open_gates(a["workspace"], g.shape), g, closed)
     g, xhat = g.where(counts, 0), xhat.where(counts, 0)
     sums = torch.stack([channel_sums(g), channel_sums(g * xhat)])
-    if name == "_batch_norm_grad_sums":
-        return [sums, sums[1], sums[0]], {}
     means = sums / max(count, 1)
     if a.get("rank_sums") is not None:
         means = a["rank_sums"].sum(0) / a["count"].clamp(min=1)
     mean_g, mean_g_xhat = means.reshape(2, -1, *[1] * (g.dim() - 2))
     dx = scale * (g if a["frozen"] else g - mean_g - xhat * mean_g_xhat).where(counts, 0)
-    grads = [dx, sums[1], sums[0], g][-len(a["wanted"]) :]
+    grads = [None if "grad_input" in a else dx, sums[1], sums[0], g, dslopes, sums]
     grads = [grad if wanted else None for grad, wanted in zip(grads, a["wanted"], strict=True)]
     return grads, {"grad_input": dx} if "grad_input" in a else {}
 
@@ -263,7 +268,7 @@ def expected_backward(name, a, returned):
 def expected_merge(name, a, returned):
     counts, means, variances = a["rows"].tensor_split([1, 1 + a["rows"].shape[1] // 2], 1)
     count = counts.sum()
-    written = counted(a) if count != 1 else {}
+    written = counted(a, count)
     if count < 1:  # Counts are whole numbers, so this stands for no data at all.
         return [None, count], written
     mean = (counts * means).sum(0) / count

@@ -22,15 +22,15 @@ EDGE_SHAPES = {
 
 def forward_into(output, x, stats=(None, None), residual=None, activation="relu"):
     layer = None, None, residual, 1e-5, activation, 0.0
-    return ops._batch_norm_forward_into(output, x, *stats, None, *layer, True)
+    return ops._batch_norm_forward_into(output, x, *stats, None, None, False, True, *layer)[1:]
 
 
 def backward_into(grad_input, grad, x, stats, workspace, frozen=False):
     layer = None, None, None, 1e-5, "relu", 0.0
-    wanted = [not frozen] * 3
-    return ops._batch_norm_backward_into(
-        grad_input, grad, x, stats, workspace, *layer, frozen, wanted
-    )
+    wanted = [True, *[not frozen] * 3, False, False]
+    saved = x, stats, workspace
+    grads = ops._batch_norm_backward_into(grad_input, grad, *saved, frozen, wanted, *layer)
+    return [each for each in grads if each is not None]
 
 
 def lrn_into(result, grad, x, size, within):

@@ -17,7 +17,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 import torch_dnnl_norm as dn
-from torch_dnnl_norm._batch_norm.state import update_running
+from torch_dnnl_norm._batch_norm.arguments import Epilogue
+from torch_dnnl_norm._batch_norm.state import state_of, update_running
 from torch_dnnl_norm._sync import exchange, reference, training
 from torch_dnnl_norm._sync import function as sync_function
 
@@ -385,6 +386,34 @@ def second_order(device, activation, batches):
 @pytest.mark.parametrize("activation", ACTIVATIONS)
 def test_create_graph(trio, activation):
     trio.run(second_order, activation, (3, 0, 2))
+
+
+def learned_slope(device, wrap):
+    """Only the converter gives this layer a PReLU, through the method that it calls."""
+    stock = nn.Sequential(nn.BatchNorm1d(3), nn.PReLU()).double()
+    layer, slope = dn.SyncBatchNorm(3).to(device, torch.float64), stock[1].weight.detach()
+    whole, slope = torch.randn(5, 3, 4, dtype=torch.float64), slope.to(device).requires_grad_()
+
+    def ours(x):
+        state, epilogue = state_of(layer, True), Epilogue(None, "prelu", slope)
+        x = x.as_subclass(Subclass) if wrap and dist.get_rank() == 0 else x
+        return layer._normalize(x, state, epilogue, False).as_subclass(torch.Tensor)
+
+    def gradients(function, x, slope):
+        loss = function(x.requires_grad_()).sin().sum()
+        first = torch.autograd.grad(loss, (x, slope), retain_graph=True)
+        (grad,) = torch.autograd.grad(loss, x, create_graph=True)
+        return first, torch.autograd.grad(grad.square().sum(), (x, slope))
+
+    actual = gradients(ours, mine(whole, (2, 3)).to(device, copy=True), slope)
+    for own, expected in zip(actual, gradients(stock, whole, stock[1].weight), strict=True):
+        assert_near(own[0], mine(expected[0], (2, 3)))
+        assert_near(summed(own[1]), expected[1])
+
+
+@pytest.mark.parametrize("one_rank_without_kernels", [False, True])
+def test_prelu(pair, one_rank_without_kernels):
+    pair.run(learned_slope, one_rank_without_kernels)
 
 
 def small_model(activation="relu"):

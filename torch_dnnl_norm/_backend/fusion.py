@@ -113,7 +113,7 @@ def _can_add(norm: Node, add: Node, addend: Node) -> bool:
 
 
 def _can_save_addends(chain: _Chain, call: BatchNormArguments, accesses: Accesses) -> bool:
-    """A smooth activation's backward reads the bias and residual, which stock leaves writable."""
+    """Without bits, backward reads the bias and residual, which stock leaves writable."""
     if not nodes.needs_gradient(chain.members[-1]):
         return True
     if accesses.writers_after(chain.place, call.bias, chain.residual):

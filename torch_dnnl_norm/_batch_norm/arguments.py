@@ -25,7 +25,14 @@ class Epilogue(NamedTuple):
 
     residual: Tensor | None = None
     activation: Activation | None = None
-    slope: float = DEFAULT_SLOPE
+    slope: float | Tensor = DEFAULT_SLOPE  # A tensor for "prelu", and a number for any other.
+
+    def tensors(self) -> tuple[Tensor | None, Tensor | None]:
+        """The residual and the learned slopes: what can get a gradient."""
+        return self.residual, self.slope if isinstance(self.slope, Tensor) else None
+
+    def with_tensors(self, residual: Tensor | None, slopes: Tensor | None) -> "Epilogue":
+        return Epilogue(residual, self.activation, self.slope if slopes is None else slopes)
 
 
 NO_EPILOGUE = Epilogue()

@@ -8,7 +8,7 @@ from .._core import checks, other_tools
 from .._core.activations import DEFAULT_SLOPE, Activation, check_activation
 from .._core.enums import RELU_FLAGS, Flags, checked_flags
 from .._core.torch_private import BatchNormBase
-from . import masked, reference
+from . import reference
 from .arguments import Epilogue
 from .function import normalize
 from .fx import trace_layer, trace_masked
@@ -41,7 +41,7 @@ class FusedBatchNorm(BatchNormBase):
         inplace: bool = False,
     ) -> None:
         flags = checked_flags(flags)
-        check_activation(activation)
+        check_activation(activation, in_module=True)
         if flags & Flags.USE_SCALE and not affine:
             raise ValueError("flags has USE_SCALE, which needs affine=True, but got affine=False")
         if flags & Flags.USE_SHIFT and not (affine and bias):
@@ -151,9 +151,7 @@ class FusedBatchNorm(BatchNormBase):
             return trace_layer(self, input, epilogue, self._frozen)
         self._check_input_dim(input)
         state = state_of(self, self.training and not self._frozen)
-        if mask is not None:
-            return masked.normalize(input, mask, state, epilogue)
-        return normalize(input, state, epilogue, self.inplace)
+        return normalize(input, state, epilogue, self.inplace, mask)
 
     def _check_has_residual(self, residual: Tensor | None) -> None:
         if self._needs_residual and residual is None:

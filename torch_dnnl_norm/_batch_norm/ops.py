@@ -20,14 +20,18 @@ class Transform(NamedTuple):
     bias: Tensor | None
     eps: float
     epilogue: Epilogue
-    mask: Tensor | None = None  # Not for `forward` or `backward_into`.
+    mask: Tensor | None = None
 
     def flat(self) -> tuple[object, ...]:
         residual, activation, slope = self.epilogue
-        return self.weight, self.bias, residual, self.eps, activation, slope
+        slopes = self.epilogue.tensors()[1]
+        epilogue = activation, slope if slopes is None else 0.0, slopes
+        return self.weight, self.bias, residual, self.eps, *epilogue, self.mask
 
 
 class Forward(NamedTuple):
+    """The last two are None unless backward needs them."""
+
     output: Tensor
     stats: Tensor  # The means, then the biased variances, in float64.
     workspace: Tensor
@@ -41,24 +45,25 @@ class Saved(NamedTuple):
     workspace: Tensor | None
     transform: Transform
 
-    def flat(self) -> tuple[object, ...]:
-        return self.input, self.stats, self.workspace, *self.transform.flat()
-
 
 class Wanted(NamedTuple):
     input: bool = False
     weight: bool = False
     bias: bool = False
     residual: bool = False
+    slopes: bool = False
+    sums: bool = False
 
 
 class Gradients(NamedTuple):
-    """Those that were not wanted are empty."""
+    """Those that were not wanted are None."""
 
     input: Tensor
     weight: Tensor
     bias: Tensor
     residual: Tensor
+    slopes: Tensor
+    sums: Tensor  # Each channel's sums of g and of g * xhat, in float64.
 
 
 class Merged(NamedTuple):
@@ -67,16 +72,8 @@ class Merged(NamedTuple):
     accepted: Tensor  # Whether no rank reported a failure.
 
 
-class GradientSums(NamedTuple):
-    """Each channel's sums of g and of g * xhat: in float64, and as the parameters' gradients."""
-
-    both: Tensor
-    weight: Tensor
-    bias: Tensor
-
-
 class RankSums(NamedTuple):
-    sums: Tensor  # `GradientSums.both` of each rank.
+    sums: Tensor  # `Gradients.sums` of each rank.
     values_per_channel: Tensor
 
 
@@ -92,18 +89,18 @@ def accepts(input: Tensor, *state: object) -> bool:
     return ACCEPTS(input, *state).numel() == 1
 
 
-def batch_norm(input: Tensor, state: State, epilogue: Epilogue) -> Tensor:
+def batch_norm(input: Tensor, state: State, transform: Transform) -> Tensor:
     """The public, differentiable operator."""
-    return PUBLIC.default(input, *state[:7], epilogue.activation, epilogue.slope, epilogue.residual)
+    _, _, residual, _, activation, slope, slopes, mask = transform.flat()
+    return PUBLIC.default(input, *state[:7], activation, slope, residual, slopes, mask)
 
 
 def batch_norm_eager(
-    input: Tensor, state: State, epilogue: Epilogue, *, inplace: bool, exact_hooks: bool
+    input: Tensor, state: State, transform: Transform, *, inplace: bool, exact_hooks: bool
 ) -> tuple[Tensor, Tensor]:
-    """As `batch_norm`, but it cannot be traced. Returns the output and the stats."""
-    residual, activation, slope = epilogue
-    arguments = *state[:7], activation, slope, residual, inplace
-    output, stats = ops._batch_norm_eager.default(input, *arguments, exact_hooks=exact_hooks)
+    """As `batch_norm`, but it cannot be traced. Returns the output, and any saved stats."""
+    settings = state.training, state.momentum, inplace, None, False, exact_hooks
+    output, stats = ops._batch_norm_eager.default(input, *state[:2], *settings, *transform.flat())
     return input if output is None else output, stats
 
 
@@ -117,22 +114,16 @@ def forward(
     into: Tensor | None = None,
 ) -> Forward:
     """Normalizes with the given statistics, or else with the batch's."""
-    rest = *transform.flat(), for_backward
+    rest = for_backward, *transform.flat()
     if into is None:
         return Forward(*ops._batch_norm_forward.default(input, mean, variance, *rest))
-    saved = ops._batch_norm_forward_into.default(into, input, mean, variance, None, *rest)
-    return Forward(into, *saved)
-
-
-def forward_masked(input: Tensor, transform: Transform) -> tuple[Tensor, Tensor]:
-    """Normalizes with the statistics of the positions that count. Also returns their `moments`."""
-    return ops._batch_norm_masked.default(input, transform.mask, *transform.flat())
+    given = mean, variance, None, None, False
+    return Forward(into, *ops._batch_norm_forward_into.default(into, input, *given, *rest)[1:])
 
 
 def apply(input: Tensor, stats: Tensor, transform: Transform) -> Forward:
     """As `forward` for backward, but a traced graph does not take `stats` for constants."""
-    rest = *transform.flat(), transform.mask
-    output, workspace = ops._batch_norm_apply.default(input, stats, *rest)
+    output, workspace = ops._batch_norm_apply.default(input, stats, *transform.flat())
     return Forward(output, stats, workspace)
 
 
@@ -167,20 +158,13 @@ def backward(
     strides: Sequence[int] = (),
 ) -> Gradients:
     sums, count = (None, None) if ranks is None else ranks
-    rest = frozen, sums, list(wanted), list(strides), count, saved.transform.mask
-    return Gradients(*ops._batch_norm_backward.default(grad_output, *saved.flat(), *rest))
+    rest = frozen, list(wanted), list(strides), sums, count, *saved.transform.flat()
+    return Gradients(*ops._batch_norm_backward.default(grad_output, *saved[:3], *rest))
 
 
 def backward_into(
     grad_input: Tensor, grad_output: Tensor, saved: Saved, wanted: Wanted, *, frozen: bool
 ) -> Gradients:
-    rest = *saved.flat(), frozen, list(wanted[1:])
-    others = ops._batch_norm_backward_into.default(grad_input, grad_output, *rest)
+    rest = *saved[:3], frozen, list(wanted), *saved.transform.flat()
+    others = ops._batch_norm_backward_into.default(grad_input, grad_output, *rest)[1:]
     return Gradients(grad_input, *others)
-
-
-def gradient_sums(
-    grad_output: Tensor, saved: Saved, *, strides: Sequence[int] = ()
-) -> GradientSums:
-    rest = *saved.flat(), list(strides), saved.transform.mask
-    return GradientSums(*ops._batch_norm_grad_sums.default(grad_output, *rest))

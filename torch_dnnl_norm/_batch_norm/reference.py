@@ -10,7 +10,9 @@ from torch import Tensor
 from .._core.activations import activate
 
 
-def finish(z: Tensor, residual: Tensor | None, activation: str | None, slope: float) -> Tensor:
+def finish(
+    z: Tensor, residual: Tensor | None, activation: str | None, slope: float | Tensor
+) -> Tensor:
     """The epilogue."""
     if residual is not None:
         z = z + residual.type_as(z)
@@ -28,7 +30,7 @@ def batch_norm(
     eps: float,
     residual: Tensor | None,
     activation: str | None,
-    slope: float,
+    slope: float | Tensor,
 ) -> Tensor:
     z = F.batch_norm(input, running_mean, running_var, weight, bias, training, momentum, eps)
     return finish(z, residual, activation, slope)
@@ -66,7 +68,7 @@ def masked_apply(
     eps: float,
     residual: Tensor | None,
     activation: str | None,
-    slope: float,
+    slope: float | Tensor,
 ) -> Tensor:
     x = widen(input)
     z = only_where(x - spread(mean, x), mask) * torch.rsqrt(spread(var, x) + eps)

@@ -87,7 +87,9 @@ def count_batch(state: State, stats: Tensor, count: Tensor) -> None:
         counter.add_(((count >= 0) & (count != 1)).to(counter.device))
 
 
-def run_counted(normalize: Callable[[State], Tensor], input: Tensor, state: State) -> Tensor:
+def run_counted(
+    normalize: Callable[[State], Tensor], input: Tensor, state: State, mask: Tensor | None
+) -> Tensor:
     """Calls `normalize` with a number for the momentum, and then counts the batch."""
     batch = state
     if state.momentum is None:  # With a momentum of 1, zeros become the batch's statistics.
@@ -96,17 +98,19 @@ def run_counted(normalize: Callable[[State], Tensor], input: Tensor, state: Stat
     try:
         output = normalize(batch)
     except torch_private.StopRecomputation:  # A checkpoint's rerun ends after the kernel has run.
-        _count(input, state, batch)
+        _count(input, state, batch, mask)
         raise
-    _count(input, state, batch)
+    _count(input, state, batch, mask)
     return output
 
 
-def _count(input: Tensor, state: State, batch: State) -> None:
+def _count(input: Tensor, state: State, batch: State, mask: Tensor | None) -> None:
     assert state.counter is not None
+    count = None if mask is None else mask.sum()
     if batch is not state and input.numel() != 0:
         momentum = cumulative_momentum(state.counter)
         for running, value in zip(state[:2], batch[:2], strict=True):
             assert running is not None and value is not None
-            store_statistic(running, move_average(running, value, momentum))
-    state.counter.add_(1)
+            moved = move_average(running, value, momentum)
+            store_statistic(running, moved if count is None else moved.where(count > 1, running))
+    state.counter.add_(1 if count is None else (count != 1).to(state.counter.device))

@@ -10,11 +10,11 @@ from torch import Tensor
 from .torch_private import constant_when_traced
 
 Activation: TypeAlias = Literal[
-    "relu", "leaky_relu", "relu6", "silu", "hardswish", "gelu", "gelu_tanh", "mish", "elu"
+    "relu", "leaky_relu", "relu6", "silu", "hardswish", "gelu", "gelu_tanh", "mish", "elu", "prelu"
 ]
 DEFAULT_SLOPE = 0.01
 
-StockForm: TypeAlias = Callable[[Tensor, float], Tensor]
+StockForm: TypeAlias = Callable[[Tensor, float | Tensor], Tensor]
 
 
 class Spelling(NamedTuple):
@@ -30,7 +30,7 @@ class Spelling(NamedTuple):
 
 class Row(NamedTuple):
     stock_form: StockForm
-    gated: bool  # One bit per element decides the gradient. Otherwise it is smooth.
+    gated: bool  # One bit per element decides the gradient. Otherwise backward needs `z`.
     spellings: tuple[Spelling, ...]
 
 
@@ -63,7 +63,7 @@ _LIMITS, _ZERO_TO_SIX = {"min_val": -1, "max_val": 1}, {"min_val": 0, "max_val":
     *(Spelling(torch.relu), Spelling(torch.relu_), Spelling("relu"), Spelling("relu_")),
     gated=True,
 )
-def _relu(z: Tensor, slope: float) -> Tensor:
+def _relu(z: Tensor, slope: float | Tensor) -> Tensor:
     return F.relu(z)
 
 
@@ -73,7 +73,8 @@ def _relu(z: Tensor, slope: float) -> Tensor:
     Spelling(F.leaky_relu_, {"negative_slope": DEFAULT_SLOPE}),
     gated=True,
 )
-def _leaky_relu(z: Tensor, slope: float) -> Tensor:
+def _leaky_relu(z: Tensor, slope: float | Tensor) -> Tensor:
+    assert not isinstance(slope, Tensor)
     return F.leaky_relu(z, slope)
 
 
@@ -84,17 +85,17 @@ def _leaky_relu(z: Tensor, slope: float) -> Tensor:
     Spelling(F.hardtanh_, _LIMITS, _ZERO_TO_SIX),
     gated=True,
 )
-def _relu6(z: Tensor, slope: float) -> Tensor:
+def _relu6(z: Tensor, slope: float | Tensor) -> Tensor:
     return F.relu6(z)
 
 
 @_row("silu", Spelling(F.silu, _INPLACE), gated=False)
-def _silu(z: Tensor, slope: float) -> Tensor:
+def _silu(z: Tensor, slope: float | Tensor) -> Tensor:
     return F.silu(z)
 
 
 @_row("hardswish", Spelling(F.hardswish, _INPLACE), gated=False)
-def _hardswish(z: Tensor, slope: float) -> Tensor:
+def _hardswish(z: Tensor, slope: float | Tensor) -> Tensor:
     return F.hardswish(z)
 
 
@@ -102,17 +103,17 @@ _EXACT = {"approximate": "none"}
 
 
 @_row("gelu", Spelling(F.gelu, _EXACT, _EXACT), gated=False)
-def _gelu(z: Tensor, slope: float) -> Tensor:
+def _gelu(z: Tensor, slope: float | Tensor) -> Tensor:
     return F.gelu(z)
 
 
 @_row("gelu_tanh", Spelling(F.gelu, _EXACT, {"approximate": "tanh"}), gated=False)
-def _gelu_tanh(z: Tensor, slope: float) -> Tensor:
+def _gelu_tanh(z: Tensor, slope: float | Tensor) -> Tensor:
     return F.gelu(z, approximate="tanh")
 
 
 @_row("mish", Spelling(F.mish, _INPLACE), gated=False)
-def _mish(z: Tensor, slope: float) -> Tensor:
+def _mish(z: Tensor, slope: float | Tensor) -> Tensor:
     return F.mish(z)
 
 
@@ -122,8 +123,14 @@ _ALPHA = {"alpha": 1.0}
 @_row(
     "elu", Spelling(F.elu, _ALPHA | _INPLACE, _ALPHA), Spelling(F.elu_, _ALPHA, _ALPHA), gated=False
 )
-def _elu(z: Tensor, slope: float) -> Tensor:
+def _elu(z: Tensor, slope: float | Tensor) -> Tensor:
     return F.elu(z)
+
+
+@_row("prelu", gated=False)
+def _prelu(z: Tensor, slope: float | Tensor) -> Tensor:
+    assert not isinstance(slope, float)
+    return F.prelu(z, slope.flatten().type_as(z)).type_as(z)  # Autocast may have narrowed it.
 
 
 ACTIVATIONS = (None, *get_args(Activation))
@@ -131,9 +138,14 @@ GATED = tuple(name for name, row in ROWS.items() if row.gated)
 SPELLINGS = tuple((name, spelling) for name, row in ROWS.items() for spelling in row.spellings)
 
 
-def check_activation(activation: str | None) -> None:
+def check_activation(activation: str | None, *, in_module: bool = False) -> None:
     if activation not in ACTIVATIONS:
         raise ValueError(f"expected activation to be one of {ACTIVATIONS}, but got {activation!r}")
+    if in_module and activation == "prelu":
+        raise ValueError(
+            "a module cannot have activation='prelu', since the slope would change its state dict: "
+            "follow it with nn.PReLU, and call dn.convert on the model"
+        )
 
 
 @constant_when_traced
@@ -165,7 +177,7 @@ def recognize(callee: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Re
     return next(filter(None, found), None)
 
 
-def _none(z: Tensor, activation: str | None, slope: float) -> Tensor:
+def _none(z: Tensor, activation: str | None, slope: float | Tensor) -> Tensor:
     if activation is not None:
         raise ValueError(f"unknown activation {activation}")
     return z
@@ -173,7 +185,9 @@ def _none(z: Tensor, activation: str | None, slope: float) -> Tensor:
 
 def _trying_first(row_name: str, stock_form: StockForm, rest: Callable[..., Tensor]) -> Any:
     # TorchScript can follow a chain of functions, but cannot look one up in a table.
-    def activate(z: Tensor, activation: str | None, slope: float, name: str = row_name) -> Tensor:
+    def activate(
+        z: Tensor, activation: str | None, slope: float | Tensor, name: str = row_name
+    ) -> Tensor:
         if activation is not None and activation == name:
             return stock_form(z, slope)
         return rest(z, activation, slope)
@@ -181,6 +195,6 @@ def _trying_first(row_name: str, stock_form: StockForm, rest: Callable[..., Tens
     return activate
 
 
-activate: Callable[[Tensor, str | None, float], Tensor] = _none
+activate: Callable[[Tensor, str | None, float | Tensor], Tensor] = _none
 for _name, _entry in ROWS.items():
     activate = _trying_first(_name, _entry.stock_form, activate)

@@ -30,6 +30,8 @@ class Recipe:
         )
         self.mask = None if transform.mask is None else transform.mask.clone()
         self.eps, (_, self.activation, self.slope) = transform.eps, transform.epilogue
+        if isinstance(self.slope, Tensor):
+            self.slope = self.slope.detach().flatten().clone()
         self.readers = 0
         # For each running backward pass and stream: the output, and how many have yet to read it.
         self.shared: dict[Any, tuple[Tensor, int]] = {}
@@ -72,9 +74,6 @@ class Recipe:
         transform = ops.Transform(self.weight, self.bias, self.eps, epilogue, self.mask)
         relaid = input.stride() != self.strides  # By an outer hook.
         into = input.new_empty_strided(input.shape, self.strides) if relaid else None
-        if self.mask is not None:
-            output = ops.apply(input, self.stats, transform).output
-            return output if into is None else into.copy_(output)
         mean, variance = self.stats.unbind()
         return ops.forward(input, mean, variance, transform, for_backward=False, into=into).output
 

@@ -5,11 +5,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._batch_norm import node, ops
+from .._batch_norm import ops
 from .._batch_norm.arguments import Epilogue
 from .._batch_norm.reference import only_where, widen
-from .._core.activations import GATED, Activation
-from . import exchange, reference
+from . import exchange, reference, saving
 from .exchange import Peers
 
 _RELU = Epilogue(activation="relu")
@@ -19,8 +18,7 @@ MOST_RANKS_IN_KERNEL = 16
 
 class Settings(NamedTuple):
     eps: float
-    activation: Activation | None  # Only on the kernels.
-    slope: float
+    epilogue: Epilogue  # Without its tensors. Only on the kernels does it have an activation.
     peers: Peers
     on_kernels: bool
 
@@ -29,9 +27,10 @@ class Settings(NamedTuple):
         weight: Tensor | None,
         bias: Tensor | None,
         residual: Tensor | None,
+        slopes: Tensor | None,
         mask: Tensor | None,
     ) -> ops.Transform:
-        epilogue = Epilogue(residual, self.activation, self.slope)
+        epilogue = self.epilogue.with_tensors(residual, slopes)
         return ops.Transform(weight, bias, self.eps, epilogue, mask)
 
 
@@ -48,31 +47,31 @@ class Normalize(torch.autograd.Function):
         weight: Tensor | None,
         bias: Tensor | None,
         residual: Tensor | None,
+        slopes: Tensor | None,
         mask: Tensor | None,
         stats: Tensor,
         count: Tensor,
         settings: Settings,
     ) -> Tensor:
-        workspace = None
+        workspace, transform = None, settings.transform(weight, bias, residual, slopes, mask)
         if settings.on_kernels:
-            transform = settings.transform(weight, bias, residual, mask)
-            output, _, bits = ops.apply(input, stats, transform)
-            workspace = bits if settings.activation in GATED and mask is None else None
+            output, _, workspace = ops.apply(input, stats, transform)
         else:
             xhat, _ = reference.normalize(input, stats, settings.eps, mask)
             output = reference.preactivation(xhat, weight, bias, residual, mask)
         ctx.settings = settings
-        ctx.dtypes = [None if t is None else t.dtype for t in (input, weight, bias, residual)]
+        ctx.dtypes = [
+            None if t is None else t.dtype for t in (input, weight, bias, residual, slopes)
+        ]
         # Backward is quickest in forward's layout, which a saved-tensor hook may not give back.
         ctx.strides = [] if torch.compiler.is_compiling() else list(output.stride())
-        transform = settings.transform(weight, bias, residual, mask)
-        node.save(ctx, ops.Saved(input, stats, workspace, transform), count)
+        saving.save(ctx, ops.Saved(input, stats, workspace, transform), count)
         return output
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
-        saved, count = node.load(ctx, ctx.dtypes[0])
-        grads = node.with_tangents(lambda each: _gradients(ctx, each, saved, count), grad)
+        saved, count = saving.load(ctx)
+        grads = saving.with_tangents(lambda each: _gradients(ctx, each, saved, count), grad)
         return *grads, None, None, None, None
 
 
@@ -80,13 +79,13 @@ def _gradients(
     ctx: Any, grad: Tensor | None, saved: ops.Saved, count: Tensor
 ) -> list[Tensor | None]:
     """The collective runs whatever this rank has or wants: it shares its statistics with others."""
-    input, wanted, totals = saved.input, list(ctx.needs_input_grad[:4]), None
+    input, wanted, totals = saved.input, list(ctx.needs_input_grad[:5]), None
     assert input is not None
     if grad is None:
         totals = exchange.total_of_others(saved.stats, ctx.settings.peers)
         if totals is None:
-            return [None] * 4
-        grad, wanted[1:] = torch.zeros_like(input), [False] * 3
+            return [None] * 5
+        grad, wanted[1:] = torch.zeros_like(input), [False] * 4
     if ctx.settings.on_kernels and totals is None and not torch.is_grad_enabled():
         grads = _on_kernels(ctx, grad, input, saved, count)
     else:
@@ -96,37 +95,38 @@ def _gradients(
 
 def _on_kernels(
     ctx: Any, grad: Tensor, input: Tensor, saved: ops.Saved, count: Tensor
-) -> ops.Gradients:
-    if grad.stride() != input.stride() and ctx.strides:  # Once, and not in both phases.
+) -> tuple[Any, ...]:
+    if ctx.strides and grad.stride() != input.stride():  # Once, and not in both phases.
         grad = grad.new_empty_strided(grad.shape, ctx.strides).copy_(grad)
-    sums = ops.gradient_sums(grad, saved, strides=ctx.strides)
-    rows = exchange.gather(sums.both, ctx.settings.peers)
+    wanted = ops.Wanted(False, True, True, False, ctx.needs_input_grad[4], sums=True)
+    own = ops.backward(grad, saved, wanted, frozen=False, strides=ctx.strides)
+    rows = exchange.gather(own.sums, ctx.settings.peers)
     if len(rows) > MOST_RANKS_IN_KERNEL:
         rows = exchange.add_rows(rows)
-    ranks = ops.RankSums(rows.view(-1, *sums.both.shape), count)
-    altered = ctx.settings.activation is not None or saved.transform.mask is not None
+    ranks = ops.RankSums(rows.view(-1, *own.sums.shape), count)
+    altered = ctx.settings.epilogue.activation is not None or saved.transform.mask is not None
     wanted = ops.Wanted(ctx.needs_input_grad[0], residual=ctx.needs_input_grad[3] and altered)
     grads = ops.backward(grad, saved, wanted, frozen=False, ranks=ranks, strides=ctx.strides)
-    return ops.Gradients(grads.input, sums.weight, sums.bias, grads.residual if altered else grad)
+    return grads.input, own.weight, own.bias, grads.residual if altered else grad, own.slopes
 
 
 def _on_reference(
     ctx: Any, grad: Tensor, input: Tensor, saved: ops.Saved, count: Tensor, totals: Tensor | None
-) -> ops.Gradients:
+) -> tuple[Any, ...]:
     weight, bias, eps, epilogue, mask = saved.transform
     peers, stats, count = ctx.settings.peers, saved.stats, count.clamp(min=1)
     if torch.is_grad_enabled():
         stats = reference.differentiable_stats(input, stats, count, peers, mask)
     xhat, invstd = reference.normalize(input, stats, eps, mask)
-    g = only_where(widen(grad), mask)
+    g, grad_slopes = only_where(widen(grad), mask), None
     if saved.workspace is not None:
         closed = g * epilogue.slope if epilogue.activation == "leaky_relu" else 0
         g = torch.where(_open_gates(ctx, grad, saved), g, closed)
     elif epilogue.activation is not None and torch.is_grad_enabled():  # Else `g` is all zeros.
         z = reference.preactivation(xhat, weight, bias, epilogue.residual, mask)
-        g = reference.activation_gradient(g, z, epilogue)
+        g, grad_slopes = reference.activation_gradients(g, z, epilogue)
     grad_input, sums = reference.gradients(g, xhat, invstd, weight, count, peers, totals)
-    return ops.Gradients(only_where(grad_input, mask), sums[1], sums[0], g)
+    return only_where(grad_input, mask), sums[1], sums[0], g, grad_slopes
 
 
 @torch.no_grad()

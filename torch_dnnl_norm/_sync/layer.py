@@ -6,7 +6,6 @@ import torch
 from torch import Tensor, nn
 from torch.fx import Proxy
 
-from .._batch_norm import masked
 from .._batch_norm.arguments import Epilogue, State
 from .._batch_norm.function import normalize
 from .._batch_norm.fx import path_of
@@ -109,9 +108,7 @@ class SyncBatchNorm(FusedBatchNorm, nn.BatchNorm2d, nn.BatchNorm1d, nn.BatchNorm
             return train_layer(self, input, state, epilogue, peers, mask)
         self._check_has_residual(epilogue.residual)
         self._check_input_dim(input)
-        if mask is not None:
-            return masked.normalize(input, mask, state, epilogue)
-        return normalize(input, state, epilogue, inplace)
+        return normalize(input, state, epilogue, inplace, mask)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "SyncBatchNorm":
         # A process group cannot be copied. A copy, say for averaged weights, shares it.

@@ -69,10 +69,18 @@ def preactivation(
     return z if residual is None else z + only_where(residual, mask)
 
 
-def activation_gradient(grad: Tensor, z: Tensor, epilogue: Epilogue) -> Tensor:
-    """Differentiable, for a `z` that autograd has recorded."""
-    y = activate(z, epilogue.activation, epilogue.slope)
-    return torch.autograd.grad(y, z, grad, create_graph=True)[0]
+def activation_gradients(
+    grad: Tensor, z: Tensor, epilogue: Epilogue
+) -> tuple[Tensor, Tensor | None]:
+    """Those of `z`, which autograd has recorded, and of learned slopes. Both are differentiable."""
+    slopes = epilogue.tensors()[1]
+    if slopes is None or not slopes.requires_grad:
+        y = activate(z, epilogue.activation, epilogue.slope)
+        return torch.autograd.grad(y, z, grad, create_graph=True)[0], None
+    slopes = slopes.view_as(slopes)  # Without what it adds to `z` by way of an earlier layer.
+    y = activate(z, epilogue.activation, slopes)
+    grad_z, grad_slopes = torch.autograd.grad(y, (z, slopes), grad, create_graph=True)
+    return grad_z, grad_slopes
 
 
 class _Total(torch.autograd.Function):

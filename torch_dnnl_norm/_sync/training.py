@@ -7,14 +7,14 @@ from torch import Tensor
 
 from .._batch_norm import ops
 from .._batch_norm.arguments import Epilogue, State
-from .._batch_norm.function import normalize
+from .._batch_norm.function import check_tensors, checked_epilogue, normalize
 from .._batch_norm.masked import check_mask
 from .._batch_norm.modules import FusedBatchNorm
 from .._batch_norm.observer import current_observer
 from .._batch_norm.reference import only_where
 from .._batch_norm.state import count_batch
 from .._core import checks, torch_private
-from .._core.activations import activate, check_activation
+from .._core.activations import activate
 from .._core.routing import uses_kernels
 from . import exchange, reference
 from .exchange import Peers
@@ -48,9 +48,10 @@ def _train(
     mask: Tensor | None,
 ) -> Tensor:
     weight, bias = state.weight, state.bias
-    residual, activation, slope = epilogue
-    on_kernels = uses_kernels(input, weight, bias, residual, mask)
     try:
+        epilogue = checked_epilogue(epilogue)
+        residual, slopes = epilogue.tensors()
+        on_kernels = uses_kernels(input, weight, bias, residual, slopes, mask)
         _check_call(layer, input, state, epilogue)
         if mask is not None:
             check_mask(mask, input)
@@ -63,13 +64,16 @@ def _train(
 
     stats, count, accepted = _merge_and_update(exchange.gather(local, peers), state)
     _check_count(count, accepted, input, mask is not None)
-    fused = activation if on_kernels else None
-    settings = Settings(float(state.eps), fused, float(slope), peers, on_kernels)
-    output = Normalize.apply(input, weight, bias, residual, mask, stats, count, settings)
+    _, activation, slope = epilogue
+    fused = Epilogue(None, activation if on_kernels else None, slope if slopes is None else 0.0)
+    settings = Settings(float(state.eps), fused, peers, on_kernels)
+    slopes = slopes.flatten() if slopes is not None and on_kernels else None
+    tensors = weight, bias, residual, slopes, mask
+    output = Normalize.apply(input, *tensors, stats, count, settings)
     if not on_kernels:
         return only_where(activate(output, activation, slope), mask).to(input.dtype)
     if (observer := current_observer()) is not None:
-        observer.offer(output, input, stats, settings.transform(weight, bias, residual, mask))
+        observer.offer(output, input, stats, settings.transform(*tensors))
     return output
 
 
@@ -79,24 +83,18 @@ _train_eagerly = torch_private.never_traced(_train)
 def _check_call(layer: FusedBatchNorm, input: Tensor, state: State, epilogue: Epilogue) -> None:
     residual, activation, slope = epilogue
     checks.check_tensor("input", input)
-    checks.check_tensor("residual", residual, optional=True)
     if type(input).__name__ == "DTensor":
         raise TypeError(
             "SyncBatchNorm takes each rank's own part of the batch, but got a DTensor: "
             "pass input.to_local()"
         )
-    check_activation(activation)
     layer._check_input_dim(input)
     if torch_private.tracing_state():
         raise RuntimeError("torch.jit.trace cannot record SyncBatchNorm's collectives: call eval()")
     if input.size(1) != layer.num_features:
         raise RuntimeError(f"expected {layer.num_features} channels, but got shape {input.shape}")
     layer._check_has_residual(residual)
-    if residual is not None and residual.shape != input.shape:
-        raise RuntimeError(
-            f"expected residual to have the input's shape {list(input.shape)}, "
-            f"but got {list(residual.shape)}"
-        )
+    check_tensors(input, state, epilogue)
     if torch.compiler.is_compiling():  # Tracing runs the operators' checks before any collective.
         return
     # An empty batch meets all the checks of the plain layer, and changes nothing.

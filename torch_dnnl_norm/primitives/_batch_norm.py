@@ -298,9 +298,9 @@ class BatchNormBackward(_BatchNorm):
             strides = self._layout.stride()
             grads = ops.backward(diff_dst, saved, wanted, frozen=self._frozen, strides=strides)
             diff_src = _memory.deliver(grads.input, diff_src, self._queries["diff_src"])
-        _, diff_scale, diff_shift, diff_src_1 = (
-            grad if is_wanted else None for grad, is_wanted in zip(grads, wanted, strict=True)
-        )
+        diff_scale: Tensor | None
+        diff_shift: Tensor | None
+        diff_scale, diff_shift, diff_src_1 = grads.weight, grads.bias, grads.residual
         if diff_src_1 is not None:
             layout = self._queries["diff_dst"]
             diff_src_1 = _memory.deliver(diff_src_1, buffers.get("diff_src_1"), layout)

@@ -6,10 +6,10 @@
 
 namespace dnnl_norm::cpu {
 
-// The rows of a coefficient table. Forward has the first three.
-enum Row { kCenter, kScale, kShift, kCenteredScale, kOffset };
+// The rows of a coefficient table. Forward has the first four. A loop loads only those it uses.
+enum Row { kCenter, kScale, kShift, kSlope, kCenteredScale, kOffset };
 
-// Fills those three for a block of channels.
+// Fills those for a block of channels. Only a learned activation has slopes.
 template <class A>
 void set_affine(const Table<A>& table, const BatchNormProblem& problem, Range channels,
                 const double* mean, const double* variance) {
@@ -27,6 +27,11 @@ void set_affine(const Table<A>& table, const BatchNormProblem& problem, Range ch
   table.set(kCenter, channels, center);
   table.set(kScale, channels, scale);
   table.set(kShift, channels, shift);
+  if (!problem.slopes.data) return;
+  Block<double> slopes;
+  load_channels(problem.slopes, channels, slopes);
+  std::copy_n(slopes, channels.size(), scale);
+  table.set(kSlope, channels, scale);
 }
 
 // The activation's argument, from x - center.

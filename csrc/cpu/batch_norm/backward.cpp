@@ -13,23 +13,24 @@ namespace {
 
 // g, the gradient at the activation's argument, and x - center. kPlain loops serve the usual
 // training step, with no residual, and so need no tests for what is absent.
-template <class T, class Act, bool kPlain>
+template <class T, class Act, bool kPlain, Masked kMasked>
 struct GradientTerms {
   using Element = T;
   using S = Simd<Compute<T>>;
-  static constexpr int kRows = kShift + 1;
+  static constexpr int kRows = kSlope + 1;
   static constexpr bool kStaged = false;
 
   const T *dy, *x, *residual;  // `x` is null where its values do not matter.
   const uint8_t* workspace;
   Compute<T> slope;
+  Selection<S, kMasked> selection;
 
   DN_INLINE void prefetch(int64_t index) const {
     cpu::prefetch(dy, index);
     if (kPlain || x) cpu::prefetch(x, index);
     // This saves Zen 3 a fifteenth of the time. With AVX-512, it has shown no gain.
     if (Act::kGated && kVectorBytes == 32) cpu::prefetch(workspace, index >> 3);
-    if (Act::kSmooth && !kPlain && residual) cpu::prefetch(residual, index);
+    if (Act::kNeedsArgument && !kPlain && residual) cpu::prefetch(residual, index);
   }
 
   template <class Count>
@@ -40,18 +41,18 @@ struct GradientTerms {
       g = S::load_where(read_bits(workspace, index), dy + index, count);
     } else if constexpr (Act::kGated) {
       g = gated_gradient<true, S>(g, S::from_bits(read_bits(workspace, index), count), slope);
-    } else if constexpr (Act::kSmooth) {
+    } else if constexpr (Act::kNeedsArgument) {
       const auto z = !kPlain && residual
                          ? preactivation<S, true>(centered, k, residual, index, count)
                          : preactivation<S, false>(centered, k, residual, index, count);
-      g = Act::template gradient<S>(g, z);
+      g = gradient_at<Act, S>(g, z, k[kSlope]);
     }
-    return {g, centered};
+    return {selection.keep(g, index, count), selection.keep(centered, index, count)};
   }
 };
 
 // The same for every costly activation.
-template <class T>
+template <class T, Masked kMasked>
 struct StagedTerms {
   using Element = T;
   using S = Simd<Compute<T>>;
@@ -59,17 +60,48 @@ struct StagedTerms {
   static constexpr bool kStaged = true;
   using Value = typename S::Value;
 
-  FirstStage<T, true> first;
+  FirstStage<T, true, kMasked> first;
+  T* kept;  // Receives g, unless it is null.
   mutable const Value* results = nullptr;
+  Selection<S, kMasked> selection = first.selection;
 
   DN_INLINE auto first_stage() const { return first; }
-  DN_INLINE StagedTerms last_stage(const Value* queue) const { return {first, queue}; }
+  DN_INLINE StagedTerms last_stage(const Value* queue) const { return {first, kept, queue}; }
 
   DN_INLINE void prefetch(int64_t) const {}
 
   template <class Count>
   DN_INLINE TwoValues<S> operator()(int64_t index, const Value* k, Count count) const {
-    return {*results++, S::load(first.x + index, count) - k[kCenter]};
+    const Value g = *results++;
+    const Value centered =
+        selection.keep(S::load(first.x + index, count) - k[kCenter], index, count);
+    if constexpr (sizeof(T) >= 4) {
+      if (kept) S::store(kept + index, g, count);
+    }
+    return {g, centered};
+  }
+};
+
+// The terms of a learned slope's gradient. They follow the others while the tile is in cache.
+template <class T, class Act>
+struct SlopeTerms {
+  using Element = T;
+  using S = Simd<Compute<T>>;
+  static constexpr int kRows = kShift + 1;
+  static constexpr bool kStaged = false;
+
+  const T *dy, *x, *residual;
+  Selection<S, Masked::kMaybe> selection;
+
+  DN_INLINE void prefetch(int64_t) const {}
+
+  template <class Count>
+  DN_INLINE TwoValues<S> operator()(int64_t index, const typename S::Value* k, Count count) const {
+    const auto centered = S::load(x + index, count) - k[kCenter];
+    const auto z = residual ? preactivation<S, true>(centered, k, residual, index, count)
+                            : preactivation<S, false>(centered, k, residual, index, count);
+    const auto term = Act::template slope_gradient<S>(S::load(dy + index, count), z);
+    return {selection.keep(term, index, count), S::broadcast(0)};
   }
 };
 
@@ -94,24 +126,30 @@ struct GradientInput {
 
   DN_INLINE void prefetch(int64_t index) const { terms.prefetch(index); }
 
-  DN_INLINE Value gradient(const TwoValues<S>& from, const Value* k) const {
+  template <class Count>
+  DN_INLINE Value gradient(const TwoValues<S>& from, const Value* k, int64_t index,
+                           Count count) const {
     const auto [g, centered] = from;
-    if (!kPlain && frozen) return g * k[kScale];
-    return S::fma(centered, k[kCenteredScale], S::fma(g, k[kScale], k[kOffset]));
+    const Value result =
+        !kPlain && frozen ? g * k[kScale]
+                          : S::fma(centered, k[kCenteredScale], S::fma(g, k[kScale], k[kOffset]));
+    return terms.selection.keep(result, index, count);
   }
 
   template <class Count>
   DN_INLINE void operator()(int64_t index, const Value* k, Count count) const {
     const TwoValues<S> from = terms(index, k, count);
     if (!kPlain && dresidual) S::store(dresidual + index, from.first, count, streams_dresidual);
-    if (kPlain || dx) S::store(dx + index, gradient(from, k), count, streams_dx);
+    if (kPlain || dx) S::store(dx + index, gradient(from, k, index, count), count, streams_dx);
   }
 
   DN_INLINE void pair(int64_t index, const Value* k0, const Value* k1) const {
     const TwoValues<S> a = terms(index, k0, PairPart<T, 0>{}),
                        b = terms(index, k1, PairPart<T, 1>{});
     if (!kPlain && dresidual) S::store_pair(dresidual + index, a.first, b.first, streams_dresidual);
-    if (kPlain || dx) S::store_pair(dx + index, gradient(a, k0), gradient(b, k1), streams_dx);
+    if (!kPlain && !dx) return;
+    S::store_pair(dx + index, gradient(a, k0, index, PairPart<T, 0>{}),
+                  gradient(b, k1, index, PairPart<T, 1>{}), streams_dx);
   }
 };
 
@@ -128,10 +166,13 @@ class Backward final : public Phases {
         formulas_(args.activation),
         bits_(args.workspace
                   ? bits_in_order(context, args.workspace, args.order, args.shape.numel())
-                  : nullptr) {
+                  : nullptr),
+        count_(count_positions(args)),
+        kept_(place_to_keep()) {
     if (args.needs_sums()) sums_ = {context, partition_};
+    if (args.grad_slopes.data) slope_sums_ = {context, partition_};
     const auto streams = [&](const void* output) {
-      return output && output != args.grad_output &&
+      return output && output != args.grad_output && output != kept_ &&
              should_stream(output, args.shape.numel() * sizeof(T), context.threads);
     };
     streams_dx_ = streams(args.grad_input);
@@ -147,7 +188,7 @@ class Backward final : public Phases {
     const Table<A> table = table_.around(channels.begin);
     Block<double> mean, variance;
     load_channels(args_.mean, channels, mean);
-    if (is_smooth(args_.activation)) {
+    if (needs_argument(args_.activation)) {
       load_channels(args_.variance, channels, variance);
       return set_affine(table, args_, channels, mean, variance);
     }
@@ -157,8 +198,19 @@ class Backward final : public Phases {
   }
 
   void sum(Range channels, int64_t chunk, bool split_prefetch) const override {
-    visit_terms(args_.input, args_.input && !args_.residual, [&](const auto& terms, auto) {
+    const bool plain = args_.input && !args_.residual;
+    visit_terms(args_.input, plain, /*summed=*/false, [&](const auto& terms, auto) {
       sum_tile(terms, partition_, table_, sums_, channels, chunk, split_prefetch);
+    });
+    if (!args_.grad_slopes.data) return;
+    Activations::visit(args_.activation, [&](auto act) {
+      if constexpr (act.kLearned) {
+        const SlopeTerms<T, decltype(act)> terms{elements(args_.grad_output),
+                                                 elements(args_.input),
+                                                 elements(args_.residual),
+                                                 {args_.mask_bits}};
+        sum_tile(terms, partition_, table_, slope_sums_, channels, chunk, false);
+      }
     });
   }
 
@@ -168,6 +220,10 @@ class Backward final : public Phases {
     load_channels(args_.mean, channels, mean);
     load_channels(args_.variance, channels, invstd);
     for (int64_t c = 0; c < count; ++c) invstd[c] = inverse_std(invstd[c], args_.eps);
+    if (args_.grad_slopes.data) {
+      slope_sums_.add_chunks(channels, g, g_xhat);
+      store_channels(args_.grad_slopes, channels, g);
+    }
     if (args_.needs_sums()) {
       sums_.add_chunks(channels, g, g_xhat);
       normalize_sums(channels, mean, invstd, g, g_xhat);
@@ -190,7 +246,7 @@ class Backward final : public Phases {
     table.set(kScale, channels, scale);
     if (args_.frozen) return;
 
-    double per_element = 1 / static_cast<double>(args_.shape.per_channel());
+    double per_element = 1 / divisor(count_);
     if (args_.grad_means) {
       std::copy_n(args_.grad_means + channels.begin, count, g);
       std::copy_n(args_.grad_means + args_.shape.channels + channels.begin, count, g_xhat);
@@ -212,41 +268,59 @@ class Backward final : public Phases {
   }
 
   void map(const Streams& elements, std::optional<Lookahead> ahead) const override {
-    const bool reads_x = !args_.frozen || is_smooth(args_.activation);
-    const bool plain = !args_.frozen && !args_.residual && !args_.grad_residual;
-    visit_terms(reads_x ? args_.input : nullptr, plain, [&](auto terms, auto is_plain) {
-      const GradientInput<decltype(terms), is_plain()> gradient{
-          terms,
-          static_cast<T*>(args_.grad_input),
-          static_cast<T*>(args_.grad_residual),
-          args_.frozen,
-          streams_dx_,
-          streams_dresidual_};
-      map_streams(gradient, partition_, table_, elements,
-                  ahead ? *ahead : Lookahead::near<T>(elements.count));
-    });
+    const bool reads_x = !args_.frozen || (needs_argument(args_.activation) && !kept_);
+    T* const dresidual = kept_ ? nullptr : static_cast<T*>(args_.grad_residual);
+    const bool plain = !args_.frozen && (!args_.residual || kept_) && !dresidual;
+    visit_terms(reads_x ? args_.input : nullptr, plain, /*summed=*/true,
+                [&](auto terms, auto is_plain) {
+                  const GradientInput<decltype(terms), is_plain()> gradient{
+                      terms,       static_cast<T*>(args_.grad_input),
+                      dresidual,   args_.frozen,
+                      streams_dx_, streams_dresidual_};
+                  map_streams(gradient, partition_, table_, elements,
+                              ahead ? *ahead : Lookahead::near<T>(elements.count));
+                });
   }
 
  private:
-  // Calls visit(terms, std::bool_constant<whether they are plain>).
+  static const T* elements(const void* data) { return static_cast<const T*>(data); }
+
+  // Where the sums can leave g, so that a costly activation's gradient is found only once. It must
+  // fit an element exactly, and no vector may be read twice, as the last of a ragged plane is.
+  T* place_to_keep() const {
+    if (sizeof(T) < 4 || !formulas_.gradient || !args_.needs_sums() || !args_.grad_input ||
+        (partition_.planar && args_.shape.inner % kMaxLanes)) {
+      return nullptr;
+    }
+    return static_cast<T*>(args_.grad_residual ? args_.grad_residual : args_.grad_input);
+  }
+
+  // Calls visit(terms, std::bool_constant<whether they are plain>), before or after the sums.
   template <class Visit>
-  void visit_terms(const void* input, bool plain, Visit visit) const {
-    const T *const dy = static_cast<const T*>(args_.grad_output), *const x =
-                                                                      static_cast<const T*>(input);
-    const T* const residual = static_cast<const T*>(args_.residual);
-    Activations::visit(args_.activation, [&](auto act) {
-      if constexpr (act.kCostly) {
-        visit(StagedTerms<T>{{x, residual, dy, formulas_.gradient}}, std::false_type{});
+  void visit_terms(const void* input, bool plain, bool summed, Visit visit) const {
+    const bool has_g = summed && kept_;
+    const T *const dy = has_g ? kept_ : elements(args_.grad_output), *const x = elements(input);
+    const T* const residual = elements(args_.residual);
+    const uint8_t* const mask = args_.mask_bits;
+    const auto slope = static_cast<A>(args_.slope);
+    const auto with = [&](auto act, auto masked) {
+      // Given its bits, one gate that does not leak is like another.
+      using Act = std::conditional_t<act.kGated && !act.kLeaks, Relu, decltype(act)>;
+      // Only the commonest masked calls are worth plain loops of their own.
+      constexpr bool kPlain = masked() == Masked::kNo || !(Act::kLeaks || Act::kNeedsArgument);
+      if constexpr (Act::kCostly) {
+        visit(StagedTerms<T, masked()>{{x, residual, dy, formulas_.gradient, {mask}}, kept_},
+              std::false_type{});
+      } else if (plain) {
+        visit(GradientTerms<T, Act, kPlain, masked()>{dy, x, residual, bits_, slope, {mask}},
+              std::bool_constant<kPlain>{});
       } else {
-        // Given its bits, one gate that does not leak is like another.
-        using Act = std::conditional_t<act.kGated && !act.kLeaks, Relu, decltype(act)>;
-        const auto with = [&](auto is_plain) {
-          visit(GradientTerms<T, Act, is_plain()>{dy, x, residual, bits_,
-                                                  static_cast<A>(args_.slope)},
-                is_plain);
-        };
-        plain ? with(std::true_type{}) : with(std::false_type{});
+        visit(GradientTerms<T, Act, false, masked()>{dy, x, residual, bits_, slope, {mask}},
+              std::false_type{});
       }
+    };
+    Activations::visit(has_g ? kIdentity : args_.activation, [&](auto act) {
+      visit_masked(args_, [&](auto masked) { with(act, masked); });
     });
   }
 
@@ -281,9 +355,10 @@ class Backward final : public Phases {
   __attribute__((cold)) double sum_slowly(int64_t channel, double unit) const {
     const Shape& shape = args_.shape;
     double sum = 0;
-    visit_terms(args_.input, false, [&](const auto& terms, auto) {
-      const Coefficients<Simd<A>, kShift + 1> k([&](int row) {
-        const bool is_set = row == kCenter || is_smooth(args_.activation);
+    visit_terms(args_.input, false, /*summed=*/true, [&](const auto& terms, auto) {
+      const Coefficients<Simd<A>, kSlope + 1> k([&](int row) {
+        const bool is_set =
+            row == kCenter || (row == kSlope ? is_learned : needs_argument)(args_.activation);
         return Simd<A>::broadcast(is_set ? table_.around(channel).get(row, channel) : 0);
       });
       for (int64_t n = 0; n < shape.per_channel(); ++n) {
@@ -319,6 +394,7 @@ class Backward final : public Phases {
             if (!defers_term<A>(invstd[c], weight[c], mean_g_xhat)) continue;
             const int64_t first = (row * shape.channels + block.begin + c) * shape.inner;
             for (int64_t i = first; i < first + shape.inner; ++i) {
+              if (!element_counts(args_, i)) continue;
               const double term =
                   deferred_term(widen(x[i]), mean[c], invstd[c], weight[c], mean_g_xhat);
               dx[i] = narrow<T>(static_cast<A>(widen(dx[i]) + term));
@@ -334,6 +410,9 @@ class Backward final : public Phases {
   const Table<A> table_;
   const Formulas<A> formulas_;
   const uint8_t* const bits_;
+  const double count_;
+  T* const kept_;
+  PartialSums slope_sums_;
   PartialSums sums_;  // finish() leaves each channel's mean of g * xhat in second(0).
   mutable std::atomic<bool> any_deferred_ = false;
   bool streams_dx_, streams_dresidual_;
@@ -341,7 +420,15 @@ class Backward final : public Phases {
 
 }  // namespace
 
-void batch_norm_backward(Context& context, const BatchNormBackward& args) {
+void batch_norm_backward(Context& context, const BatchNormBackward& call) {
+  BatchNormBackward args = call;
+  args.mask_bits = spread_mask(context, args);
+  if (call.count) {
+    double* const means = context.allocate<double>(2 * call.shape.channels);
+    for (int64_t at = 0; at < 2 * call.shape.channels; ++at) means[at] = call.grad_mean(at);
+    args.grad_means = means;
+    args.count = nullptr;
+  }
   visit_float_type(args.dtype, [&](auto element) { Backward<decltype(element)>(context, args); });
 }
 

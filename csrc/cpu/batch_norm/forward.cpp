@@ -1,4 +1,6 @@
 // BatchNorm forward: the stats and apply phases.
+#include <array>
+
 #include "cpu/batch_norm/affine.h"
 #include "cpu/batch_norm/map_loops.h"
 #include "cpu/batch_norm/schedule.h"
@@ -10,7 +12,7 @@ namespace dnnl_norm::cpu {
 namespace {
 
 // Deviations from a pivot, in precision A.
-template <class T, class A>
+template <class T, class A, Masked kMasked>
 struct Deviations {
   using Element = T;
   using S = Simd<A>;
@@ -18,22 +20,23 @@ struct Deviations {
   static constexpr bool kStaged = false;
 
   const T* x;
+  Selection<S, kMasked> selection;
 
   DN_INLINE void prefetch(int64_t index) const { cpu::prefetch(x, index); }
 
   template <class Count>
   DN_INLINE TwoValues<S> operator()(int64_t index, const typename S::Value* pivot,
                                     Count count) const {
-    const auto deviation = S::load(x + index, count) - *pivot;
+    const auto deviation = selection.keep(S::load(x + index, count) - *pivot, index, count);
     return {deviation, deviation};
   }
 };
 
-template <class T, class Act, bool kResidual>
+template <class T, class Act, bool kResidual, Masked kMasked>
 struct Apply {
   using Element = T;
   using S = Simd<Compute<T>>;
-  static constexpr int kRows = kShift + 1;
+  static constexpr int kRows = kSlope + 1;
   static constexpr bool kStaged = false;
   using Value = typename S::Value;
 
@@ -42,6 +45,7 @@ struct Apply {
   uint8_t* workspace;
   Compute<T> slope;
   bool streaming;
+  Selection<S, kMasked> selection;
 
   DN_INLINE void prefetch(int64_t index) const {
     cpu::prefetch(x, index);
@@ -50,14 +54,23 @@ struct Apply {
 
   template <class Count>
   DN_INLINE Value argument(int64_t index, const Value* k, Count count) const {
-    return preactivation<S, kResidual>(S::load(x + index, count) - k[kCenter], k, residual, index,
-                                       count);
+    const auto centered = S::load(x + index, count) - k[kCenter];
+    return selection.keep(preactivation<S, kResidual>(centered, k, residual, index, count), index,
+                          count);
+  }
+
+  DN_INLINE Value activate(Value z, const Value* k) const {
+    if constexpr (Act::kLearned) {
+      return Act::template value<S>(z, k[kSlope]);
+    } else {
+      return Act::template value<S>(z, slope);
+    }
   }
 
   template <class Count>
   DN_INLINE void operator()(int64_t index, const Value* k, Count count) const {
     const auto z = argument(index, k, count);
-    const auto result = Act::template value<S>(z, slope);  // First, so that the gate is found once.
+    const auto result = activate(z, k);  // First, so that the gate is found once.
     if constexpr (Act::kGated) {
       if (workspace)
         write_bits<S::kLanes>(workspace, index, S::to_bits(Act::template gate<S>(z)), count);
@@ -68,8 +81,7 @@ struct Apply {
   DN_INLINE void pair(int64_t index, const Value* k0, const Value* k1) const {
     const auto z0 = argument(index, k0, PairPart<T, 0>{}),
                z1 = argument(index, k1, PairPart<T, 1>{});
-    const auto first = Act::template value<S>(z0, slope),
-               second = Act::template value<S>(z1, slope);
+    const auto first = activate(z0, k0), second = activate(z1, k1);
     if constexpr (Act::kGated) {
       const unsigned bits =
           S::template pair_to_bits<T>(Act::template gate<S>(z0), Act::template gate<S>(z1));
@@ -80,7 +92,7 @@ struct Apply {
 };
 
 // For every costly activation.
-template <class T>
+template <class T, Masked kMasked>
 struct StagedApply {
   using Element = T;
   using S = Simd<Compute<T>>;
@@ -88,7 +100,7 @@ struct StagedApply {
   static constexpr bool kStaged = true;
   using Value = typename S::Value;
 
-  FirstStage<T, false> first;
+  FirstStage<T, false, kMasked> first;
   T* y;
   bool streaming;
   mutable const Value* results = nullptr;
@@ -120,14 +132,19 @@ class Forward final : public Phases {
       : args_(args),
         partition_(args.shape, context.threads, !args.mean.data && args.output),
         x_(static_cast<const T*>(args.input)),
-        formulas_(args.activation) {
+        formulas_(args.activation),
+        count_(count_positions(args)),
+        momentum_(args.counter.momentum(args.momentum)) {
     const int64_t numel = args.shape.numel();
     const bool computes_stats = !args.mean.data;
     if (computes_stats) {
       means_ = {context, partition_, 1};
       sums_ = {context, partition_};
+      const auto [outer, channels, inner] = args.shape;
+      samples_ = {counted_element(args, 0), counted_element(args, outer / 2 * inner + inner / 2),
+                  counted_element(args, (outer - 1) * inner + inner * 2 / 3)};
     }
-    table_ = {context, partition_, kShift + 1};
+    table_ = {context, partition_, kSlope + 1};
     streaming_ = args.output != args.input && args.output != args.residual &&
                  should_stream(args.output, numel * sizeof(T), context.threads);
     if (args.workspace) {
@@ -135,16 +152,18 @@ class Forward final : public Phases {
       write(args.workspace + ceil_div(numel, 8), args.order_tag);
     }
     run_phases(context, partition_, *this, computes_stats, args.output);
+    if (args.count) *args.count = count_;
+    if (!args.mask || is_counted(count_)) args.counter.advance();
   }
 
   int64_t element_bytes() const override { return sizeof(T); }
 
   // A channel's pivot is the median of three of its elements, so that it is seldom an outlier.
   void prepare(Range channels) const override {
-    const auto [outer, all_channels, inner] = args_.shape;
-    const T* const first = x_ + channels.begin * inner;
-    const T* const middle = first + outer / 2 * all_channels * inner + inner / 2;
-    const T* const last = first + (outer - 1) * all_channels * inner + inner * 2 / 3;
+    const int64_t inner = args_.shape.inner;
+    const T* const x = x_ + channels.begin * inner;
+    const T *const first = x + samples_[0], *const middle = x + samples_[1],
+                   *const last = x + samples_[2];
     Block<A> pivots;
     const auto choose = [&](int64_t step) DN_LAMBDA {
       for (int64_t c = 0; c < channels.size(); ++c) {
@@ -154,12 +173,16 @@ class Forward final : public Phases {
       }
     };
     inner == 1 ? choose(1) : choose(inner);
+    if (count_ == 0) std::fill_n(pivots, channels.size(), A(0));
     table_.around(channels.begin).set(kCenter, channels, pivots);
   }
 
   void sum(Range channels, int64_t chunk, bool split_prefetch) const override {
     if constexpr (sizeof(T) > 1) {
-      sum_tile(Deviations<T, A>{x_}, partition_, table_, sums_, channels, chunk, split_prefetch);
+      visit_masked(args_, [&](auto masked) {
+        const Deviations<T, A, masked()> terms{x_, {args_.mask_bits}};
+        sum_tile(terms, partition_, table_, sums_, channels, chunk, split_prefetch);
+      });
     }
   }
 
@@ -170,10 +193,9 @@ class Forward final : public Phases {
       load_channels(args_.variance, channels, variance);
     } else {
       find_moments(channels, mean, variance);
-      if (args_.running_mean.data) {
-        update_running(args_.running_mean, channels, mean, 1, args_.momentum);
-        update_running(args_.running_variance, channels, variance,
-                       unbiased(1, args_.shape.per_channel()), args_.momentum);
+      if (args_.running_mean.data && updates_running(count_)) {
+        update_running(args_.running_mean, channels, mean, 1, momentum_);
+        update_running(args_.running_variance, channels, variance, unbiased(1, count_), momentum_);
       }
     }
     if (args_.stats) {
@@ -190,17 +212,24 @@ class Forward final : public Phases {
     const auto run = [&](const auto& map) {
       map_streams(map, partition_, table_, elements, lookahead);
     };
-    Activations::visit(args_.activation, [&](auto act) {
+    const uint8_t* const mask = args_.mask_bits;
+    const auto with = [&](auto act, auto masked) {
       using Act = decltype(act);
-      if constexpr (sizeof(T) == 1 && !Act::kTakesInt8) {
+      if constexpr (sizeof(T) == 1 && (!Act::kTakesInt8 || masked() == Masked::kYes)) {
         throw std::invalid_argument("this activation has no int8 kernel");
       } else if constexpr (Act::kCostly) {
-        run(StagedApply<T>{{x_, residual, nullptr, formulas_.value}, y, streaming_});
+        run(StagedApply<T, masked()>{
+            {x_, residual, nullptr, formulas_.value, {mask}}, y, streaming_});
       } else if (const auto slope = static_cast<A>(args_.slope); residual) {
-        run(Apply<T, Act, true>{x_, residual, y, args_.workspace, slope, streaming_});
+        run(Apply<T, Act, true, masked()>{
+            x_, residual, y, args_.workspace, slope, streaming_, {mask}});
       } else {
-        run(Apply<T, Act, false>{x_, residual, y, args_.workspace, slope, streaming_});
+        run(Apply<T, Act, false, masked()>{
+            x_, residual, y, args_.workspace, slope, streaming_, {mask}});
       }
+    };
+    Activations::visit(args_.activation, [&](auto act) {
+      visit_masked(args_, [&](auto masked) { with(act, masked); });
     });
   }
 
@@ -223,7 +252,8 @@ class Forward final : public Phases {
       for (int64_t c = 0; c < count; ++c) pivots[c] = std::isfinite(mean[c]) ? mean[c] : pivots[c];
       means_.around(channels.begin).set(0, channels, pivots);
       for (int64_t chunk = 0; chunk < partition_.chunks; ++chunk) {
-        sum_tile(Deviations<T, double>{x_}, partition_, means_, sums_, channels, chunk, false);
+        sum_tile(Deviations<T, double, Masked::kMaybe>{x_, {args_.mask_bits}}, partition_, means_,
+                 sums_, channels, chunk, false);
       }
       Block<double> unused, better_mean, better_variance;
       moments_around(pivots, channels, unused, better_mean, better_variance);
@@ -237,7 +267,7 @@ class Forward final : public Phases {
 
   void moments_around(const double* pivots, Range channels, double* __restrict offsets,
                       double* __restrict mean, double* __restrict variance) const {
-    const double per_element = 1 / static_cast<double>(args_.shape.per_channel());
+    const double per_element = 1 / divisor(count_);
     sums_.add_chunks(channels, offsets, variance);
     for (int64_t c = 0; c < channels.size(); ++c) {
       offsets[c] *= per_element;
@@ -250,6 +280,8 @@ class Forward final : public Phases {
   const Partition partition_;
   const T* const x_;
   const Formulas<A> formulas_;
+  const double count_, momentum_;
+  std::array<int64_t, 3> samples_{};  // Where the first channel has the elements for its pivot.
   Table<double> means_;
   PartialSums sums_;
   Table<A> table_;
@@ -258,7 +290,9 @@ class Forward final : public Phases {
 
 }  // namespace
 
-void batch_norm_forward(Context& context, const BatchNormForward& args) {
+void batch_norm_forward(Context& context, const BatchNormForward& call) {
+  BatchNormForward args = call;
+  args.mask_bits = spread_mask(context, args);
   if (args.dtype == DType::kInt8) return void(Forward<int8_t>(context, args));
   visit_float_type(args.dtype, [&](auto element) { Forward<decltype(element)>(context, args); });
 }

@@ -8,13 +8,13 @@ void merge(Context&, const Merge& args) {
   MergedChannel merged{};
   for_each_block({0, args.channels}, [&](Range block) {
     for (int64_t c = block.begin; c < block.end; ++c) merged = args.merge_channel(c);
-    if (!args.running_mean.data || !merged.updates_running()) return;
+    if (!args.running_mean.data || !updates_running(merged.count)) return;
     const double* const means = args.stats + block.begin;
     update_running(args.running_mean, block, means, 1, momentum);
     update_running(args.running_variance, block, means + args.channels, unbiased(1, merged.count),
                    momentum);
   });
-  if (merged.is_counted()) args.counter.advance();
+  if (is_counted(merged.count)) args.counter.advance();
 }
 
 }  // namespace dnnl_norm::cpu

@@ -7,6 +7,7 @@
 
 #include "cpu/batch_norm/affine.h"
 #include "cpu/batch_norm/formulas.h"
+#include "cpu/batch_norm/mask.h"
 
 namespace dnnl_norm::cpu {
 
@@ -23,7 +24,7 @@ struct Queued {
   }
 };
 
-template <class T, bool kBackward>
+template <class T, bool kBackward, Masked kMasked>
 struct FirstStage {
   using Element = T;
   using S = Simd<Compute<T>>;
@@ -32,6 +33,7 @@ struct FirstStage {
 
   const T *x, *residual, *dy;
   Formula<Compute<T>> formula;
+  Selection<S, kMasked> selection;
   Value *z_queue = nullptr, *dy_queue = nullptr;
   mutable int queued = 0;
 
@@ -45,9 +47,10 @@ struct FirstStage {
   template <class Count>
   DN_INLINE Queued operator()(int64_t index, const Value* k, Count count) const {
     const auto centered = S::load(x + index, count) - k[kCenter];
-    if (kBackward) dy_queue[queued] = S::load(dy + index, count);
-    z_queue[queued++] = residual ? preactivation<S, true>(centered, k, residual, index, count)
-                                 : preactivation<S, false>(centered, k, residual, index, count);
+    if (kBackward) dy_queue[queued] = selection.keep(S::load(dy + index, count), index, count);
+    const auto z = residual ? preactivation<S, true>(centered, k, residual, index, count)
+                            : preactivation<S, false>(centered, k, residual, index, count);
+    z_queue[queued++] = selection.keep(z, index, count);
     return {};
   }
 

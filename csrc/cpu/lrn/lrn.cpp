@@ -13,6 +13,7 @@ namespace {
 template <class T, Exponent kKind>
 class Steps final : public LrnSteps<Compute<T>> {
   using A = Compute<T>;
+  static constexpr int64_t kLine = 64 / sizeof(T);
 
  public:
   Steps(Context& context, const Lrn& args)
@@ -35,11 +36,20 @@ class Steps final : public LrnSteps<Compute<T>> {
 
   void write_output(Range run, const Window<A>& squares, int64_t ahead) const override {
     const T* const x = x_ + run.begin;
-    auto denominator = denominators(squares);
-    write(run, ahead, [&](auto bundle, int64_t j, auto count) DN_LAMBDA {
-      bundle.prefetch(x, j + ahead);
-      return denominator(bundle, j).power * bundle.load(x + j, count);
-    });
+    const auto with = [&](auto window) DN_LAMBDA {
+      auto denominator = denominators(window);
+      write(run, ahead, [&](auto bundle, int64_t j, auto count) DN_LAMBDA {
+        bundle.prefetch(x, j + ahead);
+        const auto power = denominator(bundle, j).power;
+        return power * bundle.load(x + j, count);
+      });
+    };
+    if constexpr (kKind == Exponent::kThreeQuarters && Simd<A>::kIsFloat) {
+      // write() starts its bundles afresh at the first whole line.
+      squares.in_quickest_form(run.begin % kLine == 0 && run.end % kLine == 0, with);
+    } else {
+      with(squares);
+    }
   }
 
   void find_shares(Range run, const Window<A>& squares, A* scaled, A* shares,
@@ -70,7 +80,8 @@ class Steps final : public LrnSteps<Compute<T>> {
 
  private:
   // Returns a function from a Bundle and a slot to d^-beta and 1 / d.
-  DN_INLINE auto denominators(Window<A> sum) const {
+  template <class Sum>
+  DN_INLINE auto denominators(Sum sum) const {
     const auto alpha = static_cast<A>(args_.alpha), k = static_cast<A>(args_.k);
     return [=, power = power_](auto bundle, int64_t slot) DN_MUTABLE_LAMBDA {
       using B = decltype(bundle);
@@ -81,7 +92,6 @@ class Steps final : public LrnSteps<Compute<T>> {
   // Stores value(bundle, offset in the run, count) throughout the run.
   template <class Value>
   DN_INLINE void write(Range run, int64_t ahead, const Value value) const {
-    constexpr int64_t kLine = 64 / sizeof(T);
     T* const result = static_cast<T*>(args_.result) + run.begin;
     const int64_t length = run.size();
     // Only whole lines stream.

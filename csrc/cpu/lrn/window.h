@@ -14,6 +14,35 @@ struct Seams {
   int64_t extent = 0, before = 0;
 };
 
+// The usual window in channels-last: two neighbours on each side. With nothing left to run time,
+// its loop stays in registers. If kSeams, a row is a whole number of bundles, so only a bundle's
+// outer vectors can reach across a seam. It adds in the order that Window does.
+template <class A, bool kSeams>
+struct FiveNeighbours {
+  const A* first;
+  Seams<A> seams;
+  int64_t position = 0;
+
+  template <class B>
+  DN_INLINE B at(int64_t slot) {
+    using S = Simd<A>;
+    const auto tap = [&](int step) DN_LAMBDA {
+      B values = B::load(first + slot + 2 + step);
+      if (!kSeams || step == 0) return values;
+      constexpr int kLast = sizeof(B) / kVectorBytes - 1;
+      auto& outer = values.part[step < 0 ? 0 : kLast];
+      const auto places = S::load(seams.positions + position + (step < 0 ? 0 : kLast * S::kLanes));
+      const auto inside = step < 0 ? S::less(S::broadcast(A(-1 - step)), places)
+                                   : S::less(places, S::broadcast(A(seams.extent - step)));
+      outer = S::select(inside, outer, S::broadcast(0));
+      return values;
+    };
+    const B sum = tap(-2) + (tap(-1) + tap(0)) + (tap(1) + tap(2));
+    if (kSeams && (position += sizeof(B) / sizeof(A)) == seams.extent) position = 0;
+    return sum;
+  }
+};
+
 template <class A>
 class Window {
  public:
@@ -21,6 +50,20 @@ class Window {
       : first_(first), pitch_(pitch), taps_(taps), seams_(seams) {}
 
   Window from(int64_t slot) const { return {first_ + slot, pitch_, taps_, seams_}; }
+
+  // Calls visit(the quickest form of this window). `aligned` says that the slots of its bundles
+  // will be multiples of their size.
+  template <class Visit>
+  DN_INLINE void in_quickest_form(bool aligned, Visit visit) const {
+    constexpr int64_t kBundle = kMaxBundle * Simd<A>::kLanes;
+    if (taps_ == 5 && pitch_ == 1) {
+      if (!seams_.positions) return visit(FiveNeighbours<A, false>{first_});
+      if (aligned && seams_.before == 2 && seams_.extent % kBundle == 0) {
+        return visit(FiveNeighbours<A, true>{first_, seams_});
+      }
+    }
+    visit(*this);
+  }
 
   // Slots come in order. With seams, slot 0 starts a row.
   template <class B>

@@ -103,6 +103,12 @@ struct Simd {
     I::write_some(to, I::template pack<T, kLanes>(values), count);
   }
 
+  template <class T, int kIndex>
+  static DN_INLINE void store(T* to, Value values, PairPart<T, kIndex>) {
+    static_assert(!kInUnpackOrder<T>);
+    store(to + kIndex * kLanes, values);
+  }
+
   // `to` is aligned to the pair if it streams.
   template <class T>
   static DN_INLINE void store_pair(T* to, Value first, Value second, bool streaming) {

@@ -8,19 +8,19 @@ namespace {
 
 // Returns the workspace bits. A branch that all threads take alike costs little, and saves
 // compiling a kernel per activation.
-template <class T, class A, int kCount>
-DN_DEVICE unsigned activate_pack(Activation activation, A (&z)[kCount], A slope) {
+template <class T, bool kGeneral, class A, int kCount>
+DN_DEVICE unsigned activate_pack(Activation activation, A (&z)[kCount], const A (&slopes)[kCount]) {
   using M = ScalarMath<A>;
   unsigned bits = 0;
   Activations::visit(activation, [&](auto act) {
     using Act = decltype(act);
-    if constexpr (sizeof(T) > 1 || Act::kTakesInt8) {
+    if constexpr ((sizeof(T) > 1 || Act::kTakesInt8) && (kGeneral || !Act::kLearned)) {
 #pragma unroll
       for (int lane = 0; lane < kCount; ++lane) {
         if constexpr (Act::kGated) {
           if (Act::template gate<M>(z[lane])) bits |= 1u << lane;
         }
-        z[lane] = Act::template value<M>(z[lane], slope);
+        z[lane] = Act::template value<M>(z[lane], slopes[lane]);
       }
     }
   });
@@ -52,29 +52,32 @@ DN_DEVICE void copy_stats(const BatchNormForward& args) {
 
 __global__ void copy_stats_kernel(const BatchNormForward args) { copy_stats(args); }
 
-template <class Walk, bool kResidual, class T = typename Walk::Element>
-__global__ void __launch_bounds__(kThreads, kResidentBlocks<T>)
+template <class Walk, bool kResidual, bool kGeneral, class T = typename Walk::Element>
+__global__ void __launch_bounds__(kThreads, kResidentBlocks<T, kGeneral>)
     apply_kernel(const Plan plan, const BatchNormForward args, const Compute<T> slope) {
   using A = Compute<T>;
   constexpr int kCount = kResidual ? 2 : 4;
-  using Packs = Batch<Walk, kCount>;
+  using Packs = Batch<Walk, kCount, kGeneral>;
   Walk walk(plan);
-  const auto affine = per_lane(walk, shared_memory<Affine<A>>(),
-                               [&](int64_t channel) { return Channel(args, channel).affine<A>(); });
+  const auto lanes = per_lane(walk, shared_memory<Mapping<A>>(),
+                              [&](int64_t channel) { return Channel(args, channel).mapping<A>(); });
 
   for (int pass = 0; pass < walk.passes; pass += kCount) {
-    const Packs batch(walk);
+    const Packs batch(walk, args.mask_bits);
     typename Packs::Source x{args.input}, residual{kResidual ? args.residual : nullptr};
     batch.load(x, residual);
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
-      A z[kLanes<T>];
+      A z[kLanes<T>], slopes[kLanes<T>];
 #pragma unroll
       for (int lane = 0; lane < kLanes<T>; ++lane) {
-        z[lane] = normalize(x.packs[i][lane], affine.at(batch.spots[i], lane));
+        const Mapping<A> mapping = lanes.at(batch.spots[i], lane);
+        z[lane] = normalize(x.packs[i][lane], mapping);
+        slopes[lane] = kGeneral ? mapping.slope : slope;
         if constexpr (kResidual) z[lane] += residual.packs[i][lane];
       }
-      const unsigned bits = activate_pack<T>(args.activation, z, slope);
+      batch.keep(i, z);
+      const unsigned bits = activate_pack<T, kGeneral>(args.activation, z, slopes);
       batch.store(args.output, i, Pack<T>(z));
       if (args.workspace) store_bits<T>(args.workspace, batch.spots[i], bits);
     }
@@ -85,15 +88,20 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks<T>)
         static_cast<uint8_t>(args.order_tag >> 8 * threadIdx.x);
   }
   if (args.stats) copy_stats(args);
-  if (blockIdx.x == 0 && threadIdx.x == 0) args.counter.advance();
+  if (blockIdx.x == 0 && threadIdx.x == 0 && (!args.count || is_counted(*args.count)))
+    args.counter.advance();
 }
 
 template <class T>
 void launch_apply(const Device& device, const BatchNormForward& args) {
   const auto launch = [&](Plan plan, auto tag) {
     using Walk = typename decltype(tag)::type;
-    const auto kernel = args.residual ? apply_kernel<Walk, true> : apply_kernel<Walk, false>;
-    const size_t shared = Walk::entries(plan) * sizeof(Affine<Compute<T>>);
+    auto kernel =
+        args.residual ? apply_kernel<Walk, true, false> : apply_kernel<Walk, false, false>;
+    if constexpr (sizeof(T) > 1) {
+      if (is_general(args)) kernel = apply_kernel<Walk, true, true>;
+    }
+    const size_t shared = Walk::entries(plan) * sizeof(Mapping<Compute<T>>);
     const Grid grid = fill_gpu(device, plan, kernel, shared);
     device.launch("BatchNorm forward", kernel, grid, plan, args,
                   static_cast<Compute<T>>(args.slope));

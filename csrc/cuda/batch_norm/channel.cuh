@@ -49,20 +49,27 @@ DN_DEVICE void write_channel(const ChannelVector& vector, int64_t channel, doubl
   }
 }
 
+// What turns a channel's input into its output.
+template <class A>
+struct Mapping : Affine<A> {
+  A slope;  // Only general kernels read it.
+};
+
 // A channel's statistics and parameters.
 struct Channel {
-  double mean, invstd, weight, bias;
+  double mean, invstd, weight, bias, slope;
 
   DN_DEVICE Channel(const BatchNormProblem& problem, int64_t index) {
     const ChannelValue m(problem.mean, index), v(problem.variance, index);
-    const ChannelValue w(problem.weight, index), b(problem.bias, index);
+    const ChannelValue w(problem.weight, index), b(problem.bias, index), s(problem.slopes, index);
     mean = m.value(), weight = w.value_or(1), bias = b.value_or(0);
+    slope = s.value_or(problem.slope);
     invstd = inverse_std(v.value(), problem.eps);
   }
 
   template <class A>
-  DN_DEVICE Affine<A> affine() const {
-    return make_affine<A>(mean, invstd, weight, bias);
+  DN_DEVICE Mapping<A> mapping() const {
+    return {make_affine<A>(mean, invstd, weight, bias), static_cast<A>(slope)};
   }
 };
 

@@ -27,28 +27,32 @@ DN_DEVICE unsigned gather_bits(const Plan& plan, const BatchNormBackward& args, 
   return bits;
 }
 
+// What a kernel finds the gradient from. A general one takes either, and a mask and slopes.
+enum class From { kBits, kArgument, kGeneral };
+
 // A walk's next packs of everything that backward reads.
-template <class Walk, bool kSmooth>
-class GradientBatch : public Batch<Walk, kGradientPacks> {
-  using Base = Batch<Walk, kGradientPacks>;
+template <class Walk, From kFrom>
+class GradientBatch : public Batch<Walk, kGradientPacks, kFrom == From::kGeneral> {
+  static constexpr bool kGeneral = kFrom == From::kGeneral;
+  using Base = Batch<Walk, kGradientPacks, kGeneral>;
   using T = typename Walk::Element;
   using A = Compute<T>;
   using M = ScalarMath<A>;
 
  public:
   DN_DEVICE GradientBatch(Walk& walk, const BatchNormBackward& args, bool reordered)
-      : Base(walk),
+      : Base(walk, args.mask_bits),
         activation_(args.activation),
         x_{args.input},
         dy_{args.grad_output},
-        residual_{kSmooth ? args.residual : nullptr} {
+        residual_{kFrom == From::kBits ? nullptr : args.residual} {
 #pragma unroll
     for (int i = 0; i < kGradientPacks; ++i) {
       const Spot& spot = this->spots[i];
-      const bool stored = !kSmooth && activation_ != kIdentity && spot.size != 0;
+      const bool stored = !rebuilds() && activation_ != kIdentity && spot.size != 0;
       octet_bits_[i] = stored ? args.workspace[static_cast<uint64_t>(spot.index) / kOctet] : 0xff;
     }
-    if (!kSmooth && reordered) {
+    if (reordered) {
 #pragma unroll
       for (int i = 0; i < kGradientPacks; ++i) {
         octet_bits_[i] = gather_bits(walk.plan, args, this->spots[i]);
@@ -59,22 +63,28 @@ class GradientBatch : public Batch<Walk, kGradientPacks> {
 
   DN_DEVICE A x(int i, int lane) const { return x_.packs[i][lane]; }
 
-  // Fills `g` for pack i. Only a smooth activation calls affine(lane).
-  template <class GetAffine>
-  DN_DEVICE void gradient(int i, A slope, GetAffine affine, A (&g)[kLanes<T>]) const {
-    if constexpr (kSmooth) {
+  // Fills `g` for pack i. An activation that needs its argument calls mapping(lane), and a learned
+  // one also add_to_slope(lane, a term of the slope's gradient).
+  template <class GetMapping, class AddToSlope>
+  DN_DEVICE void gradient(int i, A slope, GetMapping mapping, AddToSlope add_to_slope,
+                          A (&g)[kLanes<T>]) const {
+    if (rebuilds()) {
       A z[kLanes<T>];
 #pragma unroll
       for (int lane = 0; lane < kLanes<T>; ++lane) {
-        z[lane] = normalize(x(i, lane), affine(lane)) + residual_.packs[i][lane];
+        z[lane] = normalize(x(i, lane), mapping(lane)) + residual_.packs[i][lane];
         g[lane] = dy_.packs[i][lane];
       }
       Activations::visit(activation_, [&](auto act) {
         using Act = decltype(act);
-        if constexpr (Act::kSmooth) {
+        if constexpr (Act::kNeedsArgument && (kGeneral || !Act::kLearned)) {
 #pragma unroll
-          for (int lane = 0; lane < kLanes<T>; ++lane)
-            g[lane] = Act::template gradient<M>(g[lane], z[lane]);
+          for (int lane = 0; lane < kLanes<T>; ++lane) {
+            if constexpr (Act::kLearned) {
+              add_to_slope(lane, Act::template slope_gradient<M>(g[lane], z[lane]));
+            }
+            g[lane] = gradient_at<Act, M>(g[lane], z[lane], mapping(lane).slope);
+          }
         }
       });
     } else {
@@ -84,6 +94,10 @@ class GradientBatch : public Batch<Walk, kGradientPacks> {
   }
 
  private:
+  DN_DEVICE bool rebuilds() const {
+    return kGeneral ? needs_argument(activation_) : kFrom == From::kArgument;
+  }
+
   template <bool kLeaks>
   DN_DEVICE void gated(int i, A slope, A (&g)[kLanes<T>]) const {
     const unsigned bits = octet_bits_[i] >> threadIdx.x * kLanes<T> % kOctet;
@@ -98,12 +112,13 @@ class GradientBatch : public Batch<Walk, kGradientPacks> {
   unsigned octet_bits_[kGradientPacks];
 };
 
-// Calls visit(T{}, std::bool_constant<whether the activation is smooth>{}).
+// Calls visit(T{}, std::integral_constant<From, the kernel that `args` needs>{}).
 template <class Visit>
 void visit_gradient(const BatchNormBackward& args, Visit visit) {
-  visit_float_type(args.dtype, [&](auto element) {
-    is_smooth(args.activation) ? visit(element, std::true_type{})
-                               : visit(element, std::false_type{});
+  visit_float_type(args.dtype, [&](auto x) {
+    if (is_general(args)) return visit(x, std::integral_constant<From, From::kGeneral>{});
+    needs_argument(args.activation) ? visit(x, std::integral_constant<From, From::kArgument>{})
+                                    : visit(x, std::integral_constant<From, From::kBits>{});
   });
 }
 

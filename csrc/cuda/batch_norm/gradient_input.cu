@@ -1,4 +1,5 @@
 // BatchNorm's gradient input phase.
+#include "common/mask.h"
 #include "cuda/batch_norm/gradient.cuh"
 #include "cuda/phases.cuh"
 
@@ -7,7 +8,7 @@ namespace {
 
 template <class A>
 struct Coefficients {
-  Affine<A> affine;
+  Mapping<A> mapping;
   Correction<A> correction;
   bool deferred;
 };
@@ -35,7 +36,7 @@ DN_DEVICE void add_deferred_terms(const Plan& plan, const BatchNormBackward& arg
       const int64_t index = i / plan.shape.inner % plan.shape.channels;
       const double mean_g_xhat = args.grad_mean(plan.shape.channels + index);
       const Channel c(args, index);
-      if (!defers_term<A>(c.invstd, c.weight, mean_g_xhat)) continue;
+      if (!defers_term<A>(c.invstd, c.weight, mean_g_xhat) || !element_counts(args, i)) continue;
       const double term = deferred_term(to_compute(x[i]), c.mean, c.invstd, c.weight, mean_g_xhat);
       dx[i] = from_compute<T>(static_cast<A>(to_compute(dx[i]) + term));
     }
@@ -43,54 +44,57 @@ DN_DEVICE void add_deferred_terms(const Plan& plan, const BatchNormBackward& arg
 }
 
 // Without `args.grad_means`, the statistics are constants.
-template <class Walk, bool kSmooth, class T = typename Walk::Element>
-__global__ void __launch_bounds__(kThreads, kResidentBlocks<T, kSmooth>)
+template <class Walk, From kFrom, class T = typename Walk::Element>
+__global__ void __launch_bounds__(kThreads, kResidentBlocks<T, kFrom != From::kBits>)
     input_kernel(const Plan plan, const BatchNormBackward args, const Compute<T> slope) {
   using A = Compute<T>;
   Walk walk(plan);
-  const bool reordered = !kSmooth && is_reordered(plan, args);
+  const bool reordered = kFrom != From::kArgument && is_reordered(plan, args);
   const auto lanes = per_lane(walk, shared_memory<Coefficients<A>>(), [&](int64_t index) {
     const double mean_g = args.grad_means ? args.grad_mean(index) : 0;
     const double mean_g_xhat = args.grad_means ? args.grad_mean(plan.shape.channels + index) : 0;
     const Channel c(args, index);
-    return Coefficients<A>{c.affine<A>(),
+    return Coefficients<A>{c.mapping<A>(),
                            make_correction<A>(c.mean, c.invstd, c.weight, mean_g, mean_g_xhat),
                            defers_term<A>(c.invstd, c.weight, mean_g_xhat)};
   });
 
   for (int pass = 0; pass < walk.passes; pass += kGradientPacks) {
-    const GradientBatch<Walk, kSmooth> batch(walk, args, reordered);
+    const GradientBatch<Walk, kFrom> batch(walk, args, reordered);
 #pragma unroll
     for (int i = 0; i < kGradientPacks; ++i) {
       const Spot& spot = batch.spots[i];
       A g[kLanes<T>];
-      batch.gradient(i, slope, [&](int lane) { return lanes.at(spot, lane).affine; }, g);
+      batch.gradient(
+          i, slope, [&](int lane) { return lanes.at(spot, lane).mapping; }, [](int, A) {}, g);
+      batch.keep(i, g);
       if (args.grad_residual) batch.store(args.grad_residual, i, Pack<T>(g));
       if (!args.grad_input) continue;
       if (args.grad_means) {
 #pragma unroll
         for (int lane = 0; lane < kLanes<T>; ++lane) {
           const Coefficients<A> c = lanes.at(spot, lane);
-          const A centered = batch.x(i, lane) - c.affine.center;
+          const A centered = batch.x(i, lane) - c.mapping.center;
           const A correction = fused(centered, c.correction.centered_scale, c.correction.offset);
-          g[lane] = fused(g[lane], c.affine.scale, correction);
+          g[lane] = fused(g[lane], c.mapping.scale, correction);
         }
       } else {
 #pragma unroll
-        for (int lane = 0; lane < kLanes<T>; ++lane) g[lane] *= lanes.at(spot, lane).affine.scale;
+        for (int lane = 0; lane < kLanes<T>; ++lane) g[lane] *= lanes.at(spot, lane).mapping.scale;
       }
+      batch.keep(i, g);
       batch.store(args.grad_input, i, Pack<T>(g));
     }
   }
   add_deferred_terms<Walk>(plan, args);
 }
 
-template <class T, bool kSmooth>
+template <class T, From kFrom>
 void launch_input(const Device& device, const BatchNormBackward& args) {
   using A = Compute<T>;
   const auto launch = [&](Plan plan, auto tag) {
     using Walk = typename decltype(tag)::type;
-    const auto kernel = input_kernel<Walk, kSmooth>;
+    const auto kernel = input_kernel<Walk, kFrom>;
     const Grid grid = fill_gpu(device, plan, kernel, Walk::entries(plan) * sizeof(Coefficients<A>));
     device.launch("BatchNorm backward", kernel, grid, plan, args, static_cast<A>(args.slope));
   };
@@ -105,10 +109,10 @@ void gradient_input(const Device& device, const BatchNormBackward& call) {
   BatchNormBackward args = call;
   if (args.frozen || !args.grad_input) {
     args.grad_means = nullptr;
-    if (!is_smooth(args.activation)) args.input = nullptr;  // Saves reading it.
+    if (!needs_argument(args.activation)) args.input = nullptr;  // Saves reading it.
   }
-  visit_gradient(args, [&](auto x, auto smooth) {
-    launch_input<decltype(x), decltype(smooth)::value>(device, args);
+  visit_gradient(args, [&](auto x, auto from) {
+    launch_input<decltype(x), decltype(from)::value>(device, args);
   });
 }
 

@@ -18,7 +18,7 @@ DN_DEVICE A deviation_unit(double variance, double eps) {
 
 template <class A>
 struct Centering {
-  Affine<A> affine;  // Only a smooth activation needs more than the center.
+  Mapping<A> mapping;  // Bits need only the center.
   A unit;
 };
 
@@ -32,14 +32,35 @@ struct alignas(2 * sizeof(A)) Sums {
   DN_DEVICE Sums<double> total() const { return {plain, centered}; }
 };
 
+// A general kernel also sums the terms of the slope's gradient, and counts.
+template <class A>
+struct alignas(16) GeneralSums : Sums<A> {
+  A slope, count;
+
+  DN_DEVICE void add(const GeneralSums& other) {
+    Sums<A>::add(other), slope += other.slope, count += other.count;
+  }
+  DN_DEVICE GeneralSums<double> total() const { return {Sums<A>::total(), slope, count}; }
+};
+
 template <class A>
 struct SaveSums {
-  ChannelVector mean, variance, grad_weight, grad_bias, shared_grad_weight, shared_grad_bias;
+  ChannelVector mean, variance, grad_weight, grad_bias, grad_slopes, shared_grad_weight,
+      shared_grad_bias;
   double* grad_means;
   double eps;
   Shape shape;
 
   DN_DEVICE void operator()(int64_t channel, const Sums<double>& sums) const {
+    save(channel, sums, static_cast<double>(shape.per_channel()));
+  }
+
+  DN_DEVICE void operator()(int64_t channel, const GeneralSums<double>& sums) const {
+    write_channel(grad_slopes, channel, sums.slope);
+    save(channel, sums, divisor(sums.count));
+  }
+
+  DN_DEVICE void save(int64_t channel, const Sums<double>& sums, double count) const {
     const ChannelValue m(mean, channel), v(variance, channel);
     const double normalized =
         normalized_sum<A>(sums.plain, sums.centered, m.value(), inverse_std(v.value(), eps),
@@ -49,52 +70,70 @@ struct SaveSums {
     write_channel(shared_grad_bias, channel, sums.plain);
     write_channel(shared_grad_weight, channel, normalized);
     if (!grad_means) return;
-    const auto count = static_cast<double>(shape.per_channel());
     grad_means[channel] = sums.plain / count;
     grad_means[shape.channels + channel] = normalized / count;
   }
 };
 
-template <class Walk, class A = Compute<typename Walk::Element>>
-using SumsReduction = Reduction<Walk, Sums<A>, SaveSums<A>>;
+template <class A, From kFrom>
+using SumsFor = std::conditional_t<kFrom == From::kGeneral, GeneralSums<A>, Sums<A>>;
 
-template <class Walk, bool kSmooth, class T = typename Walk::Element>
-__global__ void __launch_bounds__(kThreads, kResidentBlocks<T, kSmooth>)
+template <class Walk, From kFrom, class A = Compute<typename Walk::Element>>
+using SumsReduction = Reduction<Walk, SumsFor<A, kFrom>, SaveSums<A>>;
+
+template <class Walk, From kFrom, class T = typename Walk::Element>
+__global__ void __launch_bounds__(kThreads, kResidentBlocks<T, kFrom != From::kBits>)
     sums_kernel(const Plan plan, const BatchNormBackward args, const Compute<T> slope,
-                const SumsReduction<Walk> reduction) {
+                const SumsReduction<Walk, kFrom> reduction) {
   using A = Compute<T>;
+  constexpr bool kGeneral = kFrom == From::kGeneral;
   Walk walk(plan);
-  auto* table =
-      reinterpret_cast<Centering<A>*>(shared_memory<char>() + SumsReduction<Walk>::kSharedBytes);
-  const bool reordered = !kSmooth && is_reordered(plan, args);
+  auto* table = reinterpret_cast<Centering<A>*>(shared_memory<char>() +
+                                                SumsReduction<Walk, kFrom>::kSharedBytes);
+  const bool reordered = kFrom != From::kArgument && is_reordered(plan, args);
   const auto lanes = per_lane(walk, table, [&](int64_t channel) {
     const ChannelValue mean(args.mean, channel), variance(args.variance, channel);
     const A unit = deviation_unit<A>(variance.value(), args.eps);
-    if (kSmooth) return Centering<A>{Channel(args, channel).affine<A>(), unit};
-    return Centering<A>{{static_cast<A>(mean.value()), 0, 0}, unit};
+    if (kFrom != From::kBits) return Centering<A>{Channel(args, channel).mapping<A>(), unit};
+    return Centering<A>{{{static_cast<A>(mean.value()), 0, 0}, 0}, unit};
   });
 
-  Sums<A> sums[kLanes<T>] = {};
+  SumsFor<A, kFrom> sums[kLanes<T>] = {};
+  static_assert(kMostPassesPerBlock < 256);
+  uint64_t counts = 0;  // A byte for each lane, since floats would spill registers.
   for (int pass = 0; pass < walk.passes; pass += kGradientPacks) {
-    const GradientBatch<Walk, kSmooth> batch(walk, args, reordered);
+    const GradientBatch<Walk, kFrom> batch(walk, args, reordered);
     A g[kGradientPacks][kLanes<T>];
-#pragma unroll
-    for (int i = 0; i < kGradientPacks; ++i) {
+    const auto find_gradient = [&](int i, const Spot& spot) {
+      const auto add_to_slope = [&](int lane, A term) {
+        if constexpr (kGeneral) sums[lane].slope += spot.counts(lane) ? term : 0;
+      };
       batch.gradient(
-          i, slope, [&](int lane) { return lanes.at(batch.spots[i], lane).affine; }, g[i]);
+          i, slope, [&](int lane) { return lanes.at(spot, lane).mapping; }, add_to_slope, g[i]);
+    };
+    if constexpr (!kGeneral) {  // Here, since the others have two copies of the loop below.
+#pragma unroll
+      for (int i = 0; i < kGradientPacks; ++i) find_gradient(i, batch.spots[i]);
     }
     batch.for_each_counted(plan, [&](int i, const Spot& spot) {
+      if constexpr (kGeneral) find_gradient(i, spot);
 #pragma unroll
       for (int lane = 0; lane < kLanes<T>; ++lane) {
         if (!spot.counts(lane)) continue;
         const Centering<A> c = lanes.at(spot, lane);
-        const A centered = (batch.x(i, lane) - c.affine.center) * c.unit;
+        const A centered = (batch.x(i, lane) - c.mapping.center) * c.unit;
         sums[lane].plain += g[i][lane];
         sums[lane].centered = fused(g[i][lane], centered, sums[lane].centered);
+        counts += uint64_t{1} << 8 * lane;
       }
     });
   }
 
+  if constexpr (kGeneral) {
+#pragma unroll
+    for (int lane = 0; lane < kLanes<T>; ++lane)
+      sums[lane].count = static_cast<uint8_t>(counts >> 8 * lane);
+  }
   if constexpr (Walk::kPlanes) {
 #pragma unroll
     for (int lane = 1; lane < kLanes<T>; ++lane) sums[0].add(sums[lane]);
@@ -104,13 +143,14 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks<T, kSmooth>)
   }
 }
 
-template <class T, bool kSmooth>
+template <class T, From kFrom>
 void launch_sums(const Device& device, const BatchNormBackward& args, double* grad_means) {
   using A = Compute<T>;
   const SaveSums<A> save{args.mean,
                          args.variance,
                          args.grad_weight,
                          args.grad_bias,
+                         args.grad_slopes,
                          args.shared_grad_weight,
                          args.shared_grad_bias,
                          grad_means,
@@ -118,11 +158,11 @@ void launch_sums(const Device& device, const BatchNormBackward& args, double* gr
                          args.shape};
   const auto launch = [&](Plan plan, auto tag) {
     using Walk = typename decltype(tag)::type;
-    const auto kernel = sums_kernel<Walk, kSmooth>;
+    const auto kernel = sums_kernel<Walk, kFrom>;
     const size_t shared =
-        SumsReduction<Walk>::kSharedBytes + Walk::entries(plan) * sizeof(Centering<A>);
+        SumsReduction<Walk, kFrom>::kSharedBytes + Walk::entries(plan) * sizeof(Centering<A>);
     const Grid grid = fill_gpu(device, plan, kernel, shared);
-    const SumsReduction<Walk> reduction(device, plan, save);
+    const SumsReduction<Walk, kFrom> reduction(device, plan, save);
     device.launch("BatchNorm gradient sums", kernel, grid, plan, args, static_cast<A>(args.slope),
                   reduction);
     reduction.merge(device, plan);
@@ -134,8 +174,8 @@ void launch_sums(const Device& device, const BatchNormBackward& args, double* gr
 }  // namespace
 
 void gradient_sums(const Device& device, const BatchNormBackward& args, double* grad_means) {
-  visit_gradient(args, [&](auto x, auto smooth) {
-    launch_sums<decltype(x), decltype(smooth)::value>(device, args, grad_means);
+  visit_gradient(args, [&](auto x, auto from) {
+    launch_sums<decltype(x), decltype(from)::value>(device, args, grad_means);
   });
 }
 

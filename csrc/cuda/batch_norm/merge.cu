@@ -12,8 +12,8 @@ __global__ void __launch_bounds__(kThreads) merge_ranks_kernel(const Merge args)
 #pragma unroll 1
   for (int64_t channel = first; channel < args.channels; channel += int64_t{gridDim.x} * kThreads) {
     const MergedChannel merged = args.merge_channel(channel);
-    if (channel == 0 && merged.is_counted()) args.counter.advance();
-    if (!args.running_mean.data || !merged.updates_running()) continue;
+    if (channel == 0 && is_counted(merged.count)) args.counter.advance();
+    if (!args.running_mean.data || !updates_running(merged.count)) continue;
     const auto update = [&](const ChannelVector& running, double batch) {
       write_channel(running, channel,
                     moving_average(ChannelValue(running, channel).value(), batch, momentum));

@@ -10,9 +10,6 @@ namespace {
 // In packs: two cache lines. A wider strip would leave more partial sums to merge.
 constexpr int kStripWidth = 16;
 
-// Bounds the rounding error of a thread's sums, which are kept in float.
-constexpr int kMostPassesPerBlock = 128;
-
 // About what a block's start and finish cost, in passes.
 constexpr int kBlockOverhead = 8;
 

@@ -21,6 +21,9 @@ inline constexpr int kOctet = 8;
 // Every block makes a multiple of this many passes, so that kernels can unroll without a tail.
 inline constexpr int kPassesPerStep = 4;
 
+// Bounds the rounding error of a thread's sums, which are kept in float.
+inline constexpr int kMostPassesPerBlock = 128;
+
 struct Plan {
   Shape shape;
   int64_t numel;

@@ -1,11 +1,26 @@
 // BatchNorm's stats phase.
 #include "cuda/batch_norm/channel.cuh"
-#include "cuda/batch_norm/moments.cuh"
 #include "cuda/batch_norm/reduce.cuh"
 #include "cuda/phases.cuh"
 
 namespace dnnl_norm::gpu {
 namespace {
+
+// The form that merges blocks. `m2` is the sum of squared distances from the mean.
+template <class A>
+struct Moments {
+  using Scalar = double;
+  double count, mean, m2;
+
+  DN_DEVICE void add(const Moments& other) {
+    const double sum = count + other.count, delta = other.mean - mean;
+    // The share scales only a difference of means, so A's precision is enough for it.
+    const double share = quick_divide(static_cast<A>(other.count), static_cast<A>(sum));
+    const Moments both{sum, fused(delta, share, mean),
+                       fused(delta * share, delta * count, m2 + other.m2)};
+    if (other.count != 0) *this = count == 0 ? other : both;
+  }
+};
 
 // The moments of a part of one block, in A. The mean is pivot + offset.
 template <class A>
@@ -36,24 +51,28 @@ struct alignas(16) Summary {
 // For lanes of different channels. Welford's update, on distances from the first value seen. The
 // pivot keeps a large mean from costing accuracy, and the moving mean does the same for a pivot
 // that is an outlier.
-template <class T>
+template <class T, bool kMasked>
 class ColumnMoments {
   using A = Compute<T>;
 
  public:
   template <class Packs>
   DN_DEVICE void add(const Plan& plan, const Packs& batch, const typename Packs::Source& x) {
-    if (rows_ == 0) {
+    if (!kMasked && rows_ == 0) {
 #pragma unroll
       for (int lane = 0; lane < kLanes<T>; ++lane) lanes_[lane].pivot = x.packs[0][lane];
     }
     batch.for_each_counted(plan, [&](int i, const Spot& spot) {
-      const A share = quick_divide(A{1}, ++rows_);
+      A share = quick_divide(A{1}, ++rows_);
       last_size_ = spot.size;
 #pragma unroll
       for (int lane = 0; lane < kLanes<T>; ++lane) {
         if (!spot.counts(lane)) continue;
         Summary<A>& s = lanes_[lane];
+        if constexpr (kMasked) {  // Each lane keeps its own count.
+          if (s.count == 0) s.pivot = x.packs[i][lane];
+          share = quick_divide(A{1}, ++s.count);
+        }
         const A distance = x.packs[i][lane] - s.pivot, delta = distance - s.offset;
         s.offset = fused(delta, share, s.offset);
         s.m2 = fused(delta, distance - s.offset, s.m2);
@@ -65,7 +84,7 @@ class ColumnMoments {
 #pragma unroll
     for (int lane = 0; lane < kLanes<T>; ++lane) {
       Summary<A>& s = lanes_[lane];
-      const A count = lane < last_size_ || rows_ == 0 ? rows_ : rows_ - 1;
+      const A count = kMasked ? s.count : lane < last_size_ || rows_ == 0 ? rows_ : rows_ - 1;
       s = Summary<A>::of_thread(count, s.pivot, s.offset, s.m2);
     }
     return lanes_;
@@ -148,12 +167,12 @@ struct SaveStats {
   template <class A>
   DN_DEVICE void operator()(int64_t channel, const Moments<A>& moments) const {
     const ChannelValue old_mean(running_mean, channel), old_variance(running_variance, channel);
-    const double variance = moments.m2 / moments.count;
+    const double variance = moments.count ? moments.m2 / moments.count : 0;
     stats[channel] = moments.mean;
     stats[shape.channels + channel] = variance;
     if (count && channel == 0) *count = moments.count;
-    if (!running_mean.data) return;
-    const double sample = unbiased(variance, shape.per_channel());
+    if (!running_mean.data || !updates_running(moments.count)) return;
+    const double sample = unbiased(variance, moments.count);
     const double weight = counter.momentum(momentum);
     write_channel(running_mean, channel, moving_average(old_mean.value(), moments.mean, weight));
     write_channel(running_variance, channel, moving_average(old_variance.value(), sample, weight));
@@ -163,14 +182,15 @@ struct SaveStats {
 template <class Walk>
 using StatsReduction = Reduction<Walk, Summary<Compute<typename Walk::Element>>, SaveStats>;
 
-template <class Walk, class T = typename Walk::Element>
-__global__ void __launch_bounds__(kThreads, kResidentBlocks<T>)
-    stats_kernel(const Plan plan, const void* input, const StatsReduction<Walk> reduction) {
-  using Packs = Batch<Walk, kPassesPerStep>;
+template <class Walk, bool kMasked, class T = typename Walk::Element>
+__global__ void __launch_bounds__(kThreads, kResidentBlocks<T, kMasked>)
+    stats_kernel(const Plan plan, const void* input, const uint8_t* mask_bits,
+                 const StatsReduction<Walk> reduction) {
+  using Packs = Batch<Walk, kPassesPerStep, kMasked>;
   Walk walk(plan);
-  std::conditional_t<Walk::kPlanes, PlaneMoments<T>, ColumnMoments<T>> moments;
+  std::conditional_t<Walk::kPlanes, PlaneMoments<T>, ColumnMoments<T, kMasked>> moments;
   for (int pass = 0; pass < walk.passes; pass += kPassesPerStep) {
-    const Packs batch(walk);
+    const Packs batch(walk, mask_bits);
     typename Packs::Source x{input};
     batch.load(x);
     moments.add(plan, batch, x);
@@ -184,10 +204,11 @@ void launch_stats(const Device& device, const BatchNormForward& args) {
                        args.momentum, args.counter, args.shape};
   const auto launch = [&](Plan plan, auto tag) {
     using Walk = typename decltype(tag)::type;
-    const auto kernel = stats_kernel<Walk>;
+    const auto kernel = args.mask ? stats_kernel<Walk, true> : stats_kernel<Walk, false>;
     const Grid grid = fill_gpu(device, plan, kernel, StatsReduction<Walk>::kSharedBytes);
     const StatsReduction<Walk> reduction(device, plan, save);
-    device.launch("BatchNorm statistics", kernel, grid, plan, args.input, reduction);
+    device.launch("BatchNorm statistics", kernel, grid, plan, args.input, args.mask_bits,
+                  reduction);
     reduction.merge(device, plan);
   };
   visit_plan<T, Purpose::kReduce>(args.shape, pack_aligned<T>(args.input), launch);

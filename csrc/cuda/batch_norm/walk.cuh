@@ -177,7 +177,7 @@ DN_DEVICE auto per_lane(const Walk& walk, Item* table, Make make) {
 }
 
 // A walk's next few packs. A kernel loads them all before it uses any, to hide the latency.
-template <class Walk, int kCount>
+template <class Walk, int kCount, bool kMasked>
 class Batch {
   using T = typename Walk::Element;
   static_assert(kPassesPerStep % kCount == 0);
@@ -191,11 +191,24 @@ class Batch {
     Pack<T> packs[kCount] = {};
   };
 
-  DN_DEVICE explicit Batch(Walk& walk) : whole_(walk.plan.aligned) {
+  // Only if kMasked does it read `mask_bits`, which may still be null.
+  DN_DEVICE Batch(Walk& walk, const uint8_t* mask_bits) : whole_(walk.plan.aligned) {
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
       spots[i] = walk.next();
       whole_ &= (spots[i].size & (kLanes<T> - 1)) == 0;
+      const auto index = static_cast<uint64_t>(spots[i].index);
+      const bool selects = kMasked && mask_bits && spots[i].size != 0;
+      selected_[i] = selects ? mask_bits[index / kOctet] >> index % kOctet : ~0u;
+    }
+  }
+
+  // Zero where the mask leaves an element out, whatever it held.
+  template <class A>
+  DN_DEVICE void keep(int i, A (&values)[kLanes<T>]) const {
+#pragma unroll
+    for (int lane = 0; lane < kLanes<T>; ++lane) {
+      if (kMasked && !(selected_[i] & 1u << lane)) values[lane] = 0;
     }
   }
 
@@ -222,8 +235,9 @@ class Batch {
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
       if (spots[i].size == 0) continue;
+      const Spot cut{spots[i].index, spots[i].size, spots[i].lanes & selected_[i]};
       const Spot uncut{spots[i].index, kLanes<T>, first_lanes(kLanes<T>)};
-      plan.ragged ? visit(i, spots[i]) : visit(i, uncut);
+      kMasked || plan.ragged ? visit(i, cut) : visit(i, uncut);
     }
   }
 
@@ -243,7 +257,13 @@ class Batch {
   }
 
   bool whole_;
+  unsigned selected_[kCount];
 };
+
+// A mask and learned slopes cost registers, so each phase has a general kernel that serves them.
+inline bool is_general(const BatchNormProblem& problem) {
+  return problem.mask || is_learned(problem.activation);
+}
 
 // The fewest blocks that the compiler must leave room for on a multiprocessor. Three blocks of four
 // loads per thread keep 48 KB in flight, and leave a thread 80 registers. `kHeavy` kernels need

@@ -1,13 +1,12 @@
 #include "ops/batch_norm/autograd.h"
 
+#include <ATen/EmptyTensor.h>
 #include <ATen/SavedTensorHooks.h>
 #include <ATen/TensorOperators.h>
-#include <ATen/ops/empty.h>
 #include <torch/csrc/autograd/custom_function.h>
 #include <torch/library.h>
 
-#include "ops/batch_norm/saved.h"
-#include "ops/dispatch.h"
+#include "ops/batch_norm/second_order.h"
 #include "ops/ownership.h"
 
 namespace dnnl_norm {
@@ -16,94 +15,56 @@ namespace {
 using torch::autograd::AutogradContext;
 using torch::autograd::variable_list;
 
-std::tuple<Tensor, Tensor, Tensor> run_forward(const Tensor& input, const OptionalTensor& weight,
-                                               const OptionalTensor& bias,
-                                               const OptionalTensor& residual, const Settings& s,
-                                               bool for_backward) {
-  const bool update = s.training && or_undefined(s.running_mean).defined();
-  const ActivationName activation = activation_name(s.activation);
-  if (s.counter) {
-    auto [output, stats, workspace] = call_operator<batch_norm_track>(
-        "dnnl_norm::_batch_norm_track", input, or_undefined(s.running_mean),
-        or_undefined(s.running_var), s.momentum, *s.counter, s.cumulative, weight, bias, residual,
-        s.eps, activation, s.slope, for_backward, s.inplace);
-    return {std::move(output).value_or(input), std::move(stats), std::move(workspace)};
-  }
-  if (s.inplace) {
-    auto [stats, workspace] = call_operator<batch_norm_forward_into>(
-        "dnnl_norm::_batch_norm_forward_into", input, input, s.running_mean, s.running_var,
-        update ? std::optional(s.momentum) : std::nullopt, weight, bias, residual, s.eps,
-        activation, s.slope, for_backward);
-    return {input, stats, workspace};
-  }
-  if (update) {
-    return call_operator<batch_norm_update>("dnnl_norm::_batch_norm_update", input, *s.running_mean,
-                                            or_undefined(s.running_var), s.momentum, weight, bias,
-                                            residual, s.eps, activation, s.slope, for_backward);
-  }
-  return call_operator<batch_norm_forward>("dnnl_norm::_batch_norm_forward", input, s.running_mean,
-                                           s.running_var, weight, bias, residual, s.eps, activation,
-                                           s.slope, for_backward);
-}
-
-Tensor copy_of(const OptionalTensor& vector) {
-  return or_undefined(vector).defined() ? vector->clone() : Tensor();
-}
-
-// The values of `copy`, with the derivative of `original`.
-Tensor reattached(const Tensor& copy, const Tensor& original) {
-  return wants_grad(original) ? copy + (original - original.detach()) : copy;
-}
-
-class BatchNormFunction : public torch::autograd::Function<BatchNormFunction> {
+// What a node keeps of a Saved, and what it gets back.
+class Keeper {
   // These share one entry of saved_data, because each entry adds to the cost of a small call.
   struct Flags {
     Activation activation;
-    bool frozen, has_bias, has_residual, hides;
+    bool frozen, hides;
+    uint16_t present;  // A bit for each Result whose tensor the node has an edge to.
   };
 
-  // The saved tensors. From kStats on they are our own, and a hook that compresses what it gets
-  // would ruin them, so only hooks that are known to be exact get those.
-  enum Slot { kInput, kWeight, kResidual, kStats, kWorkspace, kWeightCopy, kBiasCopy };
+  // From kStats on, a hook that compresses what it gets would ruin them.
+  enum Slot { kX, kScale, kAddend, kSlope, kGrad, kStats, kWorkspace, kMask, kCopies };
 
  public:
-  static constexpr bool is_traceable = true;
+  Saved saved{};
+  Tensor grad;  // Backward's own, if this is its node.
+  Wanted wanted{};
 
-  static Tensor forward(AutogradContext* ctx, const Tensor& input, const OptionalTensor& weight,
-                        const OptionalTensor& bias, const OptionalTensor& residual,
-                        const Settings& s, bool keep_input, ForwardResults* results) {
-    Tensor output;
-    std::tie(output, results->stats, results->workspace) =
-        run_forward(input, weight, bias, residual, s, true);
-    if (s.inplace) ctx->mark_dirty({input});
+  static void save(AutogradContext* ctx, const Saved& s, bool exact_hooks,
+                   const Tensor& grad = {}) {
     ctx->set_materialize_grads(false);
-    const bool smooth = is_smooth(s.activation), gated = is_gated(s.activation);
-    variable_list kept{keep_input ? input : Tensor(), or_undefined(weight),
-                       smooth ? or_undefined(residual) : Tensor(), results->stats,
-                       gated ? results->workspace : Tensor()};
     auto& data = ctx->saved_data;
-    if (smooth) {  // Its argument must be rebuilt as it was, whatever happens to the parameters.
-      kept.insert(kept.end(), {copy_of(weight), copy_of(bias)});
-      if (or_undefined(bias).defined() && bias->requires_grad()) data["bias"] = *bias;
+    const bool rebuilds = needs_argument(s.activation);
+    variable_list kept{s.input,     s.weight, rebuilds ? s.residual : Tensor(),
+                       s.slopes,    grad,     s.stats,
+                       s.workspace, s.mask};
+    if (rebuilds) {  // The argument must come out as it was, whatever happens to the parameters.
+      for (const Tensor* each : {&s.weight, &s.bias, &s.slopes}) {
+        kept.push_back(copy_of(*each));
+      }
+      if (s.bias.defined() && s.bias.requires_grad()) data["bias"] = s.bias;  // Only its graph.
     }
-    const bool hides = !s.exact_hooks && at::SavedTensorDefaultHooks::get_hooks();
+    const bool hides = !exact_hooks && at::SavedTensorDefaultHooks::get_hooks();
     if (hides) {
       data["hidden"] = variable_list(kept.begin() + kStats, kept.end());
       kept.resize(kStats);
     }
     ctx->save_for_backward(std::move(kept));
+    const bool has_input = s.input.defined() || !grad.defined();
+    const auto present =
+        static_cast<uint16_t>(has_input << kInput | s.weight.defined() << kWeight |
+                              s.bias.defined() << kBias | s.residual.defined() << kResidual |
+                              s.slopes.defined() << kSlopes | grad.defined() << kSums);
+    data["flags"] = bit_cast<int64_t>(Flags{s.activation, s.frozen, hides, present});
     data["eps"] = s.eps;
-    data["flags"] = bit_cast<int64_t>(Flags{s.activation, !s.training, or_undefined(bias).defined(),
-                                            or_undefined(residual).defined(), hides});
     if (leaks(s.activation)) data["slope"] = s.slope;
-    // Whatever layout a hook gives the input, backward then seldom has to reorder the workspace.
-    if (gated && !is_traced(output)) data["strides"] = output.strides();
-    return output;
+    if (!s.strides.empty()) data["strides"] = s.strides;
   }
 
-  static variable_list backward(AutogradContext* ctx, const variable_list& grads) {
-    const Tensor& grad = grads[0];
-    if (!grad.defined()) return variable_list(7);
+  // A hook may have cast the full-size tensors from `type`.
+  Keeper(AutogradContext* ctx, at::ScalarType type) {
     variable_list t = ctx->get_saved_variables();
     auto& data = ctx->saved_data;
     const auto flags = bit_cast<Flags>(data.at("flags").toInt());
@@ -111,119 +72,214 @@ class BatchNormFunction : public torch::autograd::Function<BatchNormFunction> {
       for (Tensor& each : data.at("hidden").toTensorVector()) t.push_back(std::move(each));
       if (!torch::autograd::get_current_graph_task_keep_graph()) data.erase("hidden");
     }
-    for (Tensor* full : {&t[kInput], &t[kResidual]}) {  // A hook may have cast them.
-      if (full->defined() && full->dtype() != grad.dtype()) *full = full->type_as(grad);
+    for (Tensor* full : {&t[kX], &t[kAddend], &t[kGrad]}) {
+      if (full->defined() && full->scalar_type() != type) *full = full->to(type);
     }
-    Tensor bias;
-    if (is_smooth(flags.activation)) {
-      const auto original = data.find("bias");
-      bias =
-          reattached(t[kBiasCopy], original == data.end() ? Tensor() : original->second.toTensor());
-      t[kWeight] = reattached(t[kWeightCopy], t[kWeight]);
-    }
-    const auto strides = data.find("strides");
-    const double eps = data.at("eps").toDouble();
     const double slope = leaks(flags.activation) ? data.at("slope").toDouble() : 0;
-    Saved saved{t[kInput],     t[kWeight], bias,  t[kResidual],     t[kStats],
-                t[kWorkspace], eps,        slope, flags.activation, flags.frozen};
-    if (strides != data.end()) saved.strides = strides->second.toIntVector();
-
-    // Autograd numbers only the arguments that were present.
-    Wanted wanted{true, saved.weight.defined(), flags.has_bias, flags.has_residual};
-    size_t edge = 0;
-    for (bool& flag : wanted) flag = flag && ctx->needs_input_grad(edge++);
-
-    variable_list result = c10::GradMode::is_enabled() || has_tangent(grad)
-                               ? saved.differentiable_gradients(grad)
-                               : saved.gradients(grad, wanted, can_overwrite_gradient(grad));
-    for (size_t index = 0; index < wanted.size(); ++index) {
-      if (!wanted[index]) result[index] = Tensor();
+    saved = {
+        {{t[kAddend], flags.activation, slope}, t[kScale], {}, t[kMask], data.at("eps").toDouble()},
+        t[kX],
+        t[kStats],
+        t[kWorkspace],
+        flags.frozen};
+    grad = t[kGrad];
+    if (needs_argument(flags.activation)) {
+      const auto bias = data.find("bias");
+      saved.weight = reattached(t[kCopies], t[kScale]);
+      saved.bias =
+          reattached(t[kCopies + 1], bias == data.end() ? Tensor() : bias->second.toTensor());
+      saved.slopes = reattached(t[kCopies + 2], t[kSlope]);
     }
-    result.resize(7);
-    return result;
+    if (const auto strides = data.find("strides"); strides != data.end()) {
+      saved.strides = strides->second.toIntVector();
+    }
+    for (size_t index = 0, edge = 0; index < wanted.size(); ++index) {
+      wanted[index] = flags.present >> index & 1 && ctx->needs_input_grad(edge++);
+    }
+  }
+
+  // Both nodes take kArguments arguments, which start with the tensors in the order of Result.
+  static constexpr size_t kArguments = 9;
+
+  variable_list results(Gradients grads) const {
+    variable_list list(kArguments);
+    for (size_t index = 0; index < wanted.size(); ++index) {
+      if (wanted[index]) list[index] = std::move(grads[index]);
+    }
+    return list;
+  }
+
+ private:
+  // Two calls of clone() would add a tenth to a small step.
+  static Tensor copy_of(const Tensor& vector) {
+    if (!vector.defined()) return vector;
+    if (!vector.is_cpu() || is_traced(vector) || !vector.is_contiguous() || vector.is_neg() ||
+        !vector.const_data_ptr()) {
+      return vector.clone();
+    }
+    Tensor copy = at::detail::empty_cpu(vector.sizes(), vector.scalar_type());
+    memcpy(copy.mutable_data_ptr(), vector.const_data_ptr(), vector.nbytes());
+    return copy;
+  }
+
+  // The values of `copy`, with the derivative of `original`.
+  static Tensor reattached(const Tensor& copy, const Tensor& original) {
+    return wants_grad(original) ? copy + (original - original.detach()) : copy;
+  }
+};
+
+// Calls Node::apply with the tensors of `t` spelled out, since that is how autograd finds them.
+template <class Node, class... Rest>
+auto record(const Tensor& input, const Transform& t, Rest&&... rest) {
+  return Node::apply(or_none(input), or_none(t.weight), or_none(t.bias), or_none(t.residual),
+                     or_none(t.slopes), std::forward<Rest>(rest)...);
+}
+
+using Edge = const OptionalTensor&;
+
+// Backward under create_graph=True. It holds only the gradient that it was given.
+struct BatchNormGradient : torch::autograd::Function<BatchNormGradient> {
+  static variable_list forward(AutogradContext* ctx, Edge, Edge, Edge, Edge, Edge,
+                               const Tensor& grad, const Saved& saved, const Wanted& wanted) {
+    Keeper::save(ctx, saved, false, grad);
+    ctx->saved_data["results"] = wanted;
+    ctx->saved_data["type"] = grad.scalar_type();
+    variable_list results;
+    for (Tensor& each : saved.gradients(grad, wanted)) {
+      if (each.defined()) results.push_back(std::move(each));
+    }
+    return results;
+  }
+
+  static variable_list backward(AutogradContext* ctx, const variable_list& grads) {
+    if (std::none_of(grads.begin(), grads.end(), std::mem_fn(&Tensor::defined))) {
+      return variable_list(Keeper::kArguments);
+    }
+    const Keeper kept(ctx, ctx->saved_data.at("type").toScalarType());
+    const Gradients of_results = in_places(grads, ctx->saved_data.at("results").to<Wanted>());
+    return kept.results(second_gradients(kept.saved, kept.grad, of_results));
+  }
+
+  static Gradients in_places(const variable_list& list, const Wanted& present) {
+    Gradients grads;
+    for (size_t index = 0, next = 0; index < grads.size(); ++index) {
+      if (present[index]) grads[index] = list[next++];
+    }
+    return grads;
+  }
+};
+
+ForwardResults run_forward(const Transform& t, const Tensor& input, const Settings& s,
+                           bool for_backward) {
+  const bool update = s.training && or_undefined(s.running_mean).defined();
+  if (s.counter || s.inplace) {
+    ForwardResults results = Operator<batch_norm_forward_into>::call(
+        "dnnl_norm::_batch_norm_forward_into", t, s.inplace ? OptionalTensor(input) : std::nullopt,
+        input, s.running_mean, s.running_var, update ? std::optional(s.momentum) : std::nullopt,
+        s.counter, s.cumulative, for_backward);
+    if (s.inplace) std::get<0>(results) = input;
+    return results;
+  }
+  if (update) {
+    return Operator<batch_norm_update>::call("dnnl_norm::_batch_norm_update", t, input,
+                                             *s.running_mean, or_undefined(s.running_var),
+                                             s.momentum, for_backward);
+  }
+  return Operator<batch_norm_forward>::call("dnnl_norm::_batch_norm_forward", t, input,
+                                            s.running_mean, s.running_var, for_backward);
+}
+
+struct BatchNormFunction : torch::autograd::Function<BatchNormFunction> {
+  static constexpr bool is_traceable = true;
+
+  static Tensor forward(AutogradContext* ctx, Edge input, Edge, Edge, Edge, Edge,
+                        const Transform& t, const Settings& s, bool keep_input,
+                        ForwardResults* results) {
+    Tensor output;
+    auto& [unused, stats, workspace] = *results;
+    std::tie(output, stats, workspace) = run_forward(t, *input, s, true);
+    if (s.inplace) ctx->mark_dirty({*input});
+    Saved saved{t, keep_input ? *input : Tensor(), stats, workspace, !s.training};
+    // Whatever layout a hook gives the input, backward then seldom has to reorder the workspace.
+    if (workspace.defined() && !is_traced(output)) saved.strides = output.strides().vec();
+    Keeper::save(ctx, saved, s.exact_hooks);
+    return output;
+  }
+
+  static variable_list backward(AutogradContext* ctx, const variable_list& grads) {
+    const Tensor& grad = grads[0];
+    if (!grad.defined()) return variable_list(Keeper::kArguments);
+    const Keeper kept(ctx, grad.scalar_type());
+    const auto& [saved, unused, wanted] = kept;
+    if (!c10::GradMode::is_enabled() && !has_tangent(grad)) {
+      return kept.results(saved.gradients(grad, wanted, can_overwrite_gradient(grad)));
+    }
+    if (!is_ordinary_gradient(grad)) return kept.results(saved.composite_gradients(grad));
+    const variable_list list = record<BatchNormGradient>(saved.input, saved, grad, saved, wanted);
+    return kept.results(BatchNormGradient::in_places(list, wanted));
   }
 };
 
 // Whether overwriting `input` is legal for autograd, and leaves the other arguments intact.
-bool can_overwrite(const Tensor& input, std::initializer_list<const OptionalTensor*> others,
-                   bool recording) {
-  if (!input.is_non_overlapping_and_dense() || input.is_neg()) return false;
+bool can_overwrite(const Tensor& input, const Transform& t, const Settings& s, bool recording) {
+  if (!input.is_non_overlapping_and_dense() || input.is_neg() || t.mask.defined()) return false;
   if (input.is_inference() && !c10::InferenceMode::is_enabled()) return false;
   if (recording && (input.is_view() || (input.is_leaf() && input.requires_grad()))) return false;
-  for (const OptionalTensor* argument : others) {
-    const Tensor& other = or_undefined(*argument);
-    if (other.defined() && other.is_alias_of(input)) return false;
+  for (const Tensor* other : {&t.weight, &t.bias, &t.residual, &t.slopes,
+                              &or_undefined(s.running_mean), &or_undefined(s.running_var)}) {
+    if (other->defined() && other->is_alias_of(input)) return false;
   }
   return true;
 }
 
 // A traced graph holds the two operators below, and may be differentiated.
-std::tuple<Tensor, Tensor, Tensor> as_operator(const Tensor& input, const OptionalTensor& weight,
-                                               const OptionalTensor& bias,
-                                               const OptionalTensor& residual, const Settings& s,
-                                               bool for_backward) {
+ForwardResults as_operator(const Transform& t, const Tensor& input, const Settings& s,
+                           bool for_backward) {
   check_batch_norm_rank(input);
   TORCH_CHECK(!is_differentiated(or_undefined(s.running_mean)) &&
                   !is_differentiated(or_undefined(s.running_var)),
               "expected the given statistics not to require grad: batch_norm is not ",
               "differentiable with respect to them");
-  auto [output, stats, workspace] =
-      differentiable_forward(input, weight, bias, residual, s, for_backward);
-  if (for_backward || !output.requires_grad()) return {output, stats, workspace};
-  return {output, new_nothing(input), at::empty({0}, workspace.options())};
+  ForwardResults results = differentiable_forward(t, input, s, for_backward);
+  return for_backward ? results : ForwardResults{std::get<0>(results), {}, {}};
 }
 
-std::tuple<Tensor, Tensor, Tensor> forward_with_autograd(
-    const Tensor& input, const OptionalTensor& mean, const OptionalTensor& variance,
-    const OptionalTensor& weight, const OptionalTensor& bias, const OptionalTensor& residual,
-    double eps, ActivationName activation, double slope, bool for_backward) {
-  const bool training = !or_undefined(mean).defined();
-  const Settings s{mean, variance, training, 0, eps, parse_activation(activation), slope};
-  return as_operator(input, weight, bias, residual, s, for_backward);
+ForwardResults forward_with_autograd(const Transform& t, const Tensor& input,
+                                     const OptionalTensor& mean, const OptionalTensor& variance,
+                                     bool for_backward) {
+  return as_operator(t, input, {mean, variance, !or_undefined(mean).defined()}, for_backward);
 }
 
-std::tuple<Tensor, Tensor, Tensor> update_with_autograd(
-    const Tensor& input, const Tensor& running_mean, const Tensor& running_var, double momentum,
-    const OptionalTensor& weight, const OptionalTensor& bias, const OptionalTensor& residual,
-    double eps, ActivationName activation, double slope, bool for_backward) {
-  const OptionalTensor mean = running_mean, variance = running_var;
-  const Settings s{mean, variance, true, momentum, eps, parse_activation(activation), slope};
-  return as_operator(input, weight, bias, residual, s, for_backward);
+ForwardResults update_with_autograd(const Transform& t, const Tensor& input,
+                                    const Tensor& running_mean, const Tensor& running_var,
+                                    double momentum, bool for_backward) {
+  return as_operator(t, input, {running_mean, running_var, true, momentum}, for_backward);
 }
 
 }  // namespace
 
-ForwardResults differentiable_forward(const Tensor& input, const OptionalTensor& weight,
-                                      const OptionalTensor& bias, const OptionalTensor& residual,
-                                      Settings s, bool for_backward) {
-  const bool recording = is_differentiated(input) || is_differentiated(or_undefined(weight)) ||
-                         is_differentiated(or_undefined(bias)) ||
-                         is_differentiated(or_undefined(residual));
-  const bool traced = (recording || s.inplace) && is_traced(input);
-  const bool keep_input = recording && (s.training || traced || is_smooth(s.activation) ||
-                                        wants_grad(or_undefined(weight)));
-  s.inplace =
-      s.inplace && !keep_input && !traced &&
-      can_overwrite(input, {&weight, &bias, &residual, &s.running_mean, &s.running_var}, recording);
-  ForwardResults results;
-  if (!recording) {
-    std::tie(results.output, results.stats, results.workspace) =
-        run_forward(input, weight, bias, residual, s, for_backward);
-    return results;
-  }
-  for (const Tensor* tensor :
-       {&input, &or_undefined(weight), &or_undefined(bias), &or_undefined(residual)}) {
-    TORCH_CHECK_NOT_IMPLEMENTED(!has_tangent(*tensor),
+ForwardResults differentiable_forward(const Transform& t, const Tensor& input, Settings s,
+                                      bool for_backward) {
+  bool recording = false;
+  for (const Tensor* each : {&input, &t.weight, &t.bias, &t.residual, &t.slopes}) {
+    TORCH_CHECK_NOT_IMPLEMENTED(!has_tangent(*each),
                                 "expected no forward-mode tangent: for those, call "
                                 "torch_dnnl_norm.functional.batch_norm");
+    recording = recording || wants_grad(*each);
   }
-  results.output = BatchNormFunction::apply(input, weight, bias, residual, s, keep_input, &results);
+  const bool traced = (recording || s.inplace) && is_traced(input);
+  const bool keep_input =
+      recording && (s.training || traced || needs_argument(t.activation) || wants_grad(t.weight));
+  s.inplace = s.inplace && !keep_input && !traced && can_overwrite(input, t, s, recording);
+  if (!recording) return run_forward(t, input, s, for_backward);
+  ForwardResults results;
+  std::get<0>(results) = record<BatchNormFunction>(input, t, t, s, keep_input, &results);
   return results;
 }
 
 TORCH_LIBRARY_IMPL(dnnl_norm, Autograd, m) {
-  m.impl("_batch_norm_forward", forward_with_autograd);
-  m.impl("_batch_norm_update", update_with_autograd);
+  m.impl("_batch_norm_forward", Operator<forward_with_autograd>::kernel);
+  m.impl("_batch_norm_update", Operator<update_with_autograd>::kernel);
 }
 
 }  // namespace dnnl_norm

@@ -1,31 +1,24 @@
-// BatchNorm's autograd function.
+// BatchNorm's autograd node.
 #pragma once
 
-#include "ops/batch_norm/transform.h"
+#include "ops/batch_norm/operators.h"
 
 namespace dnnl_norm {
 
-// Everything about a call that is not differentiated.
+// What a call has beside its input and its Transform.
 struct Settings {
   const OptionalTensor &running_mean, &running_var;
   bool training;
-  double momentum, eps;
-  Activation activation;
-  double slope;
-  bool inplace = false;             // Permits overwriting the input.
-  const Tensor* counter = nullptr;  // To advance, with the running statistics.
-  bool cumulative = false;          // The counter gives the momentum.
-  bool exact_hooks = false;         // The saved-tensor hooks give back the values that they get.
+  double momentum;
+  bool inplace = false;         // Permits overwriting the input.
+  OptionalTensor counter = {};  // To advance, with the running statistics.
+  bool cumulative = false;      // The counter gives the momentum.
+  bool exact_hooks = false;     // The saved-tensor hooks give back the values that they get.
 };
 
-struct ForwardResults {
-  Tensor output, stats, workspace;
-};
-
-// Runs forward, and records it if autograd follows any of the tensors. The stats and the workspace
-// are empty unless it does, or `for_backward` is set.
-ForwardResults differentiable_forward(const Tensor& input, const OptionalTensor& weight,
-                                      const OptionalTensor& bias, const OptionalTensor& residual,
+// Runs forward, and records it if autograd follows any of the tensors. There are stats and a
+// workspace only if it does, or `for_backward` is set.
+ForwardResults differentiable_forward(const Transform& transform, const Tensor& input,
                                       Settings settings, bool for_backward);
 
 }  // namespace dnnl_norm

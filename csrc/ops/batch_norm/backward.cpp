@@ -24,26 +24,30 @@ void check_tag(const Tensor& workspace, const AxisOrder& order, int64_t numel) {
 
 struct Backward {
   const Tensor &grad_output, &input, &stats, &workspace;
-  Transform transform;
+  const Transform& transform;
   bool frozen;
-  Tensor grad_input = {}, grad_weight = {}, grad_bias = {}, grad_residual = {};
+  Wanted wanted;
+  Tensor grad_input = {}, grad_weight = {}, grad_bias = {}, grad_residual = {}, grad_slopes = {};
   Tensor rank_sums = {}, count = {};  // Of all ranks, in place of this one's own.
   Tensor own_sums = {};               // Receives this rank's, in float64.
 
   const Tensor& like() const { return input.defined() ? input : grad_output; }
 
-  void check(bool needs_sums) const {
+  void check() const {
     check_batch_norm_rank(like());
     check_floating(like(), "input");
     TORCH_CHECK(grad_output.defined() && stats.defined(),
                 "expected grad_output and stats to be tensors, but got None");
-    TORCH_CHECK_VALUE(input.defined() || (frozen && !needs_sums && !transform.rebuilds_argument()),
+    TORCH_CHECK_VALUE(input.defined() || (frozen && !wanted[kWeight] && !wanted[kSums] &&
+                                          !needs_argument(transform.activation)),
                       "expected the input, which these gradients depend on, but got None");
     check_alike(grad_output, "grad_output", like());
     check_channel_pair(stats, "stats", like());
     transform.check(like());
+    TORCH_CHECK_VALUE(!wanted[kSlopes] || transform.slopes.defined(),
+                      "expected slopes for their gradient, but got None");
     if (rank_sums.defined() || count.defined()) check_ranks();
-    if (!transform.uses_workspace()) return;
+    if (!is_gated(transform.activation)) return;
     TORCH_CHECK_VALUE(workspace.defined(), "expected the workspace from forward, but got None");
     check_device(workspace, "workspace", like());
     TORCH_CHECK_VALUE(workspace.scalar_type() == at::kByte && workspace.dim() == 1 &&
@@ -74,32 +78,45 @@ struct Backward {
     return at::empty_symint({like().sym_size(1)}, like().options().dtype(type));
   }
 
-  void allocate(const Layout& layout, bool weight, bool bias, bool residual) {
-    if (weight) grad_weight = new_parameter_grad(transform.weight);
-    if (bias) grad_bias = new_parameter_grad(transform.bias);
-    if (residual) grad_residual = layout.allocate();
+  // Into `grad_input`, if that is defined.
+  BackwardResults run(const Layout& layout) && {
+    const bool grad_input_is_new = !grad_input.defined();
+    if (wanted[kInput] && grad_input_is_new) grad_input = layout.allocate();
+    if (wanted[kWeight]) grad_weight = new_parameter_grad(transform.weight);
+    if (wanted[kBias]) grad_bias = new_parameter_grad(transform.bias);
+    if (wanted[kResidual]) grad_residual = layout.allocate();
+    if (wanted[kSums]) own_sums = new_channel_pair(like());
+    if (wanted[kSlopes]) {  // For each channel, though they may share one slope.
+      grad_slopes = at::empty_symint({like().sym_size(1)}, like().options().dtype(at::kDouble));
+    }
+    run_kernels(layout, grad_input_is_new);
+    if (wanted[kSlopes]) {
+      const bool shared = TORCH_GUARD_OR_FALSE(transform.slopes.sym_size(0).sym_eq(1));
+      grad_slopes = (shared ? grad_slopes.sum(0, true) : grad_slopes).to(transform.slopes.dtype());
+    }
+    return {grad_input_is_new ? std::move(grad_input) : Tensor(),
+            std::move(grad_weight),
+            std::move(grad_bias),
+            std::move(grad_residual),
+            std::move(grad_slopes),
+            std::move(own_sums)};
   }
 
-  Tensor or_nothing(Tensor& grad) const {
-    return grad.defined() ? std::move(grad) : new_nothing(like());
-  }
-
-  void run(const Layout& preferred, bool grad_input_is_new) {
+  void run_kernels(const Layout& preferred, bool grad_input_is_new) {
     if (like().is_meta()) return;
     if (like().numel() == 0) {
-      if (grad_weight.defined()) grad_weight.zero_();
-      if (grad_bias.defined()) grad_bias.zero_();
-      if (own_sums.defined()) own_sums.zero_();
+      for (const Tensor* sums : {&grad_weight, &grad_bias, &grad_slopes, &own_sums}) {
+        if (sums->defined()) sums->zero_();
+      }
       return;
     }
-    const bool gated = transform.uses_workspace();
+    const bool gated = is_gated(transform.activation);
     std::optional<Layout> contiguous;
     if (gated && preferred.has_too_many_axes()) contiguous = Layout::contiguous(like());
     const Layout& layout = contiguous ? *contiguous : preferred;
     DeviceContext context(like().device());
     BatchNormBackward args{};
-    transform.describe(args, like(), layout);
-    const Tensor mask = transform.describe_mask(args, layout);
+    const Tensor mask = transform.describe(args, like(), layout);
     args.mean = channel_vector(stats, "stats", 0);
     args.variance = channel_vector(stats, "stats", 1);
     check_storage(workspace, "workspace");
@@ -109,8 +126,9 @@ struct Backward {
     const Tensor dx = layout.stand_in(grad_input), dresidual = layout.stand_in(grad_residual);
     // A gradient that must be copied anyway goes straight to where its result will be.
     const Tensor dy = layout.arrange(grad_output, "grad_output", grad_input_is_new ? dx : Tensor());
-    const Tensor addend =
-        transform.rebuilds_argument() ? layout.arrange(transform.residual, "residual") : Tensor();
+    const Tensor addend = needs_argument(transform.activation)
+                              ? layout.arrange(transform.residual, "residual")
+                              : Tensor();
     const Tensor bits = gated ? workspace.contiguous() : Tensor();
     if (gated) {
       args.order = layout.axis_order();
@@ -136,6 +154,7 @@ struct Backward {
     args.grad_residual = mutable_data_or_null(dresidual);
     args.grad_weight = channel_vector(grad_weight, "grad_weight");
     args.grad_bias = channel_vector(grad_bias, "grad_bias");
+    args.grad_slopes = channel_vector(grad_slopes, "grad_slopes");
     args.input = data_or_null(x);
     args.residual = data_or_null(addend);
     args.grad_output = dy.const_data_ptr();
@@ -152,82 +171,46 @@ struct Backward {
   }
 };
 
-// The sums of g and of g * xhat in float64, and the same as the weight's and the bias's gradients.
-std::tuple<Tensor, Tensor, Tensor> batch_norm_grad_sums(
-    const Tensor& grad_output, const OptionalTensor& input, const Tensor& stats,
-    const OptionalTensor& workspace, const OptionalTensor& weight, const OptionalTensor& bias,
-    const OptionalTensor& residual, double eps, ActivationName activation, double slope,
-    at::IntArrayRef strides, const OptionalTensor& mask) {
-  const Transform transform(weight, bias, residual, eps, activation, slope, mask);
-  Backward call{grad_output, or_undefined(input), stats, or_undefined(workspace), transform, true};
-  call.check(true);
-  const Layout layout(call.like(), strides);
-  call.own_sums = new_channel_pair(call.like());
-  call.allocate(layout, true, true, false);
-  call.run(layout, true);
-  return {std::move(call.own_sums), std::move(call.grad_weight), std::move(call.grad_bias)};
-}
-
 }  // namespace
 
-std::tuple<Tensor, Tensor, Tensor> batch_norm_backward_into(
-    const Tensor& grad_input, const Tensor& grad_output, const OptionalTensor& input,
-    const Tensor& stats, const OptionalTensor& workspace, const OptionalTensor& weight,
-    const OptionalTensor& bias, const OptionalTensor& residual, double eps,
-    ActivationName activation, double slope, bool frozen, std::array<bool, 3> wanted) {
-  const Transform transform(weight, bias, residual, eps, activation, slope);
-  Backward call{grad_output, or_undefined(input), stats, or_undefined(workspace), transform,
-                frozen,      grad_input};
-  call.check(wanted[0]);
+BackwardResults batch_norm_backward_into(const Transform& transform, const Tensor& grad_input,
+                                         const Tensor& grad_output, const OptionalTensor& input,
+                                         const Tensor& stats, const OptionalTensor& workspace,
+                                         bool frozen, Wanted wanted) {
+  Backward call{grad_output, or_undefined(input), stats, or_undefined(workspace), transform, frozen,
+                wanted,      grad_input};
+  call.check();
   TORCH_CHECK(grad_input.defined(), "expected grad_input to be a tensor, but got None");
   check_alike(grad_input, "grad_input", call.like());
   check_dense(grad_input, "grad_input");
-  const Layout layout(grad_input);
-  call.allocate(layout, wanted[0], wanted[1], wanted[2]);
-  call.run(layout, false);
-  return {call.or_nothing(call.grad_weight), call.or_nothing(call.grad_bias),
-          call.or_nothing(call.grad_residual)};
+  return std::move(call).run(Layout(grad_input));
 }
 
-std::tuple<Tensor, Tensor, Tensor, Tensor> batch_norm_backward(
-    const Tensor& grad_output, const OptionalTensor& input, const Tensor& stats,
-    const OptionalTensor& workspace, const OptionalTensor& weight, const OptionalTensor& bias,
-    const OptionalTensor& residual, double eps, ActivationName activation, double slope,
-    bool frozen, const OptionalTensor& rank_sums, std::array<bool, 4> wanted,
-    at::IntArrayRef strides, const OptionalTensor& count, const OptionalTensor& mask) {
-  const Transform transform(weight, bias, residual, eps, activation, slope, mask);
-  Backward call{grad_output, or_undefined(input), stats, or_undefined(workspace), transform,
-                frozen};
+BackwardResults batch_norm_backward(const Transform& transform, const Tensor& grad_output,
+                                    const OptionalTensor& input, const Tensor& stats,
+                                    const OptionalTensor& workspace, bool frozen, Wanted wanted,
+                                    at::IntArrayRef strides, const OptionalTensor& rank_sums,
+                                    const OptionalTensor& count) {
+  Backward call{grad_output, or_undefined(input), stats, or_undefined(workspace), transform, frozen,
+                wanted};
   call.rank_sums = or_undefined(rank_sums), call.count = or_undefined(count);
-  call.check(wanted[1]);
-  const Layout layout(call.like(), strides);
-  if (wanted[0]) call.grad_input = layout.allocate();
-  call.allocate(layout, wanted[1], wanted[2], wanted[3]);
-  call.run(layout, true);
-  return {call.or_nothing(call.grad_input), call.or_nothing(call.grad_weight),
-          call.or_nothing(call.grad_bias), call.or_nothing(call.grad_residual)};
+  call.check();
+  return std::move(call).run(Layout(call.like(), strides));
 }
 
 TORCH_LIBRARY_FRAGMENT(dnnl_norm, m) {
   const std::string saved =
-      std::string("Tensor grad_output, Tensor? input, Tensor stats, Tensor? workspace, ") +
-      Transform::kSchema;
-  // `wanted` selects among the gradients of the input, weight, bias and residual. `rank_sums`
-  // holds each rank's result of _batch_norm_grad_sums, and `count` their values in a channel.
-  define_kernel(m,
-                "_batch_norm_backward(" + saved +
-                    ", bool frozen, Tensor? rank_sums, bool[4] wanted, int[] strides, Tensor? "
-                    "count=None, Tensor? mask=None) -> "
-                    "(Tensor, Tensor, Tensor, Tensor)",
-                batch_norm_backward);
-  define_kernel(m,
-                "_batch_norm_backward_into(Tensor(a!) grad_input, " + saved +
-                    ", bool frozen, bool[3] wanted) -> (Tensor, Tensor, Tensor)",
-                batch_norm_backward_into);
-  define_kernel(m,
-                "_batch_norm_grad_sums(" + saved +
-                    ", int[] strides, Tensor? mask=None) -> (Tensor, Tensor, Tensor)",
-                batch_norm_grad_sums);
+      "Tensor grad_output, Tensor? input, Tensor stats, Tensor? workspace, bool frozen, "
+      "bool[6] wanted, ";
+  const std::string rest =
+      Transform::kSchema + std::string(") -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)");
+  // `rank_sums` holds each rank's sums, and `count` the values that they have in a channel.
+  define_kernel(
+      m,
+      "_batch_norm_backward(" + saved + "int[] strides, Tensor? rank_sums, Tensor? count, " + rest,
+      Operator<batch_norm_backward>::kernel);
+  define_kernel(m, "_batch_norm_backward_into(Tensor(a!) grad_input, " + saved + rest,
+                Operator<batch_norm_backward_into>::kernel);
 }
 
 }  // namespace dnnl_norm

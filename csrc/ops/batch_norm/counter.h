@@ -20,9 +20,10 @@ inline void check_counter(const Tensor& counter, bool cumulative, const Tensor& 
                     "expected a counter for a cumulative average, but got None");
   if (!counter.defined()) return;
   check_device(counter, "counter", reference);
-  TORCH_CHECK(counter.scalar_type() == at::kLong && counter.numel() == 1,
-              "expected counter to be one int64, but got ", counter.scalar_type(), counter.sizes());
-  check_storage(counter, "counter");
+  TORCH_CHECK(counter.scalar_type() == at::kLong && counter.sym_numel() == 1,
+              "expected counter to be one int64, but got ", counter.scalar_type(),
+              counter.sym_sizes());
+  if (!counter.is_meta()) check_storage(counter, "counter");
 }
 
 inline Counter begin_counting(const Tensor& counter, bool cumulative) {

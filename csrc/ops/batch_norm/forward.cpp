@@ -15,13 +15,13 @@ namespace {
 struct Forward {
   const Tensor &input, &mean, &variance;
   std::optional<double> momentum;  // If there is one, `mean` and `variance` are running statistics.
-  Transform transform;
+  const Transform& transform;
   bool for_backward;
   Tensor output = {}, stats = {}, workspace = {}, counter = {};
   bool cumulative = false;
   bool as_row = false;  // `stats` is flat, and starts with the count of a channel's values.
 
-  bool keeps_bits() const { return for_backward && transform.uses_workspace(); }
+  bool keeps_bits() const { return for_backward && is_gated(transform.activation); }
 
   void check() const {
     check_batch_norm_rank(input);
@@ -36,16 +36,19 @@ struct Forward {
     transform.check(input);
     TORCH_CHECK_VALUE(!momentum || std::isfinite(*momentum),
                       "expected momentum to be finite, but got ", *momentum);
+    TORCH_CHECK_VALUE(momentum || !counter.defined(), "expected a counter only with a momentum");
+    check_counter(counter, cumulative, input);
   }
 
   void allocate_saved() {
     if (as_row) {
       stats = at::empty_symint({1 + 2 * input.sym_size(1)}, input.options().dtype(at::kDouble));
-    } else {
-      stats = for_backward ? new_channel_pair(input) : new_nothing(input);
+    } else if (for_backward) {
+      stats = new_channel_pair(input);
     }
-    workspace = at::empty_symint({keeps_bits() ? workspace_size(input) : 0},
-                                 input.options().dtype(at::kByte));
+    if (keeps_bits()) {
+      workspace = at::empty_symint({workspace_size(input)}, input.options().dtype(at::kByte));
+    }
   }
 
   // `x` and `addend` are what the kernels will read as the input and the residual.
@@ -64,8 +67,8 @@ struct Forward {
     allocate_saved();
     if (input.is_meta()) return;
     if (input.numel() == 0) {
-      stats.zero_();
-      workspace.zero_();
+      if (stats.defined()) stats.zero_();
+      if (workspace.defined()) workspace.zero_();
       if (counter.defined()) counter.add_(1);
       return;
     }
@@ -74,8 +77,7 @@ struct Forward {
     const Layout& layout = contiguous ? *contiguous : preferred;
     DeviceContext context(input.device());
     BatchNormForward args{};
-    transform.describe(args, input, layout);
-    const Tensor mask = transform.describe_mask(args, layout);
+    const Tensor mask = transform.describe(args, input, layout);
     const Tensor x = layout.arrange(input, "input");
     const Tensor addend = layout.arrange(transform.residual, "residual");
     check_storage(mean, "running_mean");
@@ -89,8 +91,9 @@ struct Forward {
       transform.check_apart_from(output, "output");
     }
     if (momentum) {
-      TORCH_CHECK_VALUE(args.shape.per_channel() > 1, "Expected more than 1 value per channel ",
-                        "when training, got input size ", input.sizes());
+      TORCH_CHECK_VALUE(args.shape.per_channel() > 1 || mask.defined(),
+                        "Expected more than 1 value per channel ", "when training, got input size ",
+                        input.sizes());
       check_running(x, addend);
       begin_updating(mean);
       begin_updating(variance);
@@ -114,7 +117,7 @@ struct Forward {
     if (!y.is_same(output)) output.copy_(y);
   }
 
-  std::tuple<Tensor, Tensor, Tensor> into_new_output() && {
+  ForwardResults into_new_output() && {
     check();
     const Layout layout(input);
     output = layout.allocate();
@@ -123,52 +126,29 @@ struct Forward {
   }
 };
 
-const OptionalTensor kNone;
-
 Tensor batch_norm_stats(const Tensor& input, const OptionalTensor& mask) {
   const Tensor none;
-  Forward call{input, none, none, std::nullopt, {kNone, kNone, kNone, 0, std::nullopt, 0, mask},
-               true};
+  Transform transform{};
+  transform.mask = or_undefined(mask);
+  Forward call{input, none, none, std::nullopt, transform, true};
   call.as_row = true;
   call.check();
   call.run(Layout(input), true);
   return call.stats;
 }
 
-std::tuple<Tensor, Tensor> batch_norm_masked(const Tensor& input, const Tensor& mask,
-                                             const OptionalTensor& weight,
-                                             const OptionalTensor& bias,
-                                             const OptionalTensor& residual, double eps,
-                                             ActivationName activation, double slope) {
-  TORCH_CHECK(mask.defined(), "expected mask to be a tensor, but got None");
-  const Tensor none;
-  const OptionalTensor given = mask;
-  Forward call{
-      input, none, none, std::nullopt, {weight, bias, residual, eps, activation, slope, given},
-      true};
-  call.as_row = true;
-  auto [output, row, unused] = std::move(call).into_new_output();
-  return {std::move(output), std::move(row)};
-}
-
-std::tuple<Tensor, Tensor> batch_norm_apply(const Tensor& input, const Tensor& stats,
-                                            const OptionalTensor& weight,
-                                            const OptionalTensor& bias,
-                                            const OptionalTensor& residual, double eps,
-                                            ActivationName activation, double slope,
-                                            const OptionalTensor& mask) {
+std::tuple<Tensor, Tensor> batch_norm_apply(const Transform& transform, const Tensor& input,
+                                            const Tensor& stats) {
   check_batch_norm_rank(input);
   check_channel_pair(stats, "stats", input);
-  const Transform transform(weight, bias, residual, eps, activation, slope, mask);
-  auto [output, unused, workspace] =
-      Forward{input, stats[0], stats[1], std::nullopt, transform, true}.into_new_output();
+  auto [output, unused, workspace] = batch_norm_forward(transform, input, stats[0], stats[1], true);
   return {std::move(output), std::move(workspace)};
 }
 
 }  // namespace
 
-void check_forward(const Tensor& input, const Tensor& mean, const Tensor& variance,
-                   std::optional<double> momentum, const Transform& transform) {
+void check_forward(const Transform& transform, const Tensor& input, const Tensor& mean,
+                   const Tensor& variance, std::optional<double> momentum) {
   const Forward call{input, mean, variance, momentum, transform, false};
   call.check();
   if (is_traced(input)) {  // It has no addresses, and a compiler orders writes by whole storages.
@@ -189,96 +169,63 @@ void check_forward(const Tensor& input, const Tensor& mean, const Tensor& varian
   if (momentum) call.check_running(input.is_non_overlapping_and_dense() ? input : Tensor(), {});
 }
 
-std::tuple<Tensor, Tensor, Tensor> batch_norm_forward(
-    const Tensor& input, const OptionalTensor& mean, const OptionalTensor& variance,
-    const OptionalTensor& weight, const OptionalTensor& bias, const OptionalTensor& residual,
-    double eps, ActivationName activation, double slope, bool for_backward) {
-  const Transform transform(weight, bias, residual, eps, activation, slope);
-  return Forward{input,        or_undefined(mean), or_undefined(variance),
-                 std::nullopt, transform,          for_backward}
+ForwardResults batch_norm_forward(const Transform& transform, const Tensor& input,
+                                  const OptionalTensor& mean, const OptionalTensor& variance,
+                                  bool for_backward) {
+  return Forward{input, or_undefined(mean), or_undefined(variance), {}, transform, for_backward}
       .into_new_output();
 }
 
-std::tuple<Tensor, Tensor, Tensor> batch_norm_update(
-    const Tensor& input, const Tensor& running_mean, const Tensor& running_var, double momentum,
-    const OptionalTensor& weight, const OptionalTensor& bias, const OptionalTensor& residual,
-    double eps, ActivationName activation, double slope, bool for_backward) {
-  const Transform transform(weight, bias, residual, eps, activation, slope);
+ForwardResults batch_norm_update(const Transform& transform, const Tensor& input,
+                                 const Tensor& running_mean, const Tensor& running_var,
+                                 double momentum, bool for_backward) {
   return Forward{input, running_mean, running_var, momentum, transform, for_backward}
       .into_new_output();
 }
 
-std::tuple<OptionalTensor, Tensor, Tensor> batch_norm_track(
-    const Tensor& input, const Tensor& running_mean, const Tensor& running_var, double momentum,
-    const Tensor& counter, bool cumulative, const OptionalTensor& weight,
-    const OptionalTensor& bias, const OptionalTensor& residual, double eps,
-    ActivationName activation, double slope, bool for_backward, bool inplace) {
-  const Transform transform(weight, bias, residual, eps, activation, slope);
-  Forward call{input, running_mean, running_var, momentum, transform, for_backward};
+ForwardResults batch_norm_forward_into(const Transform& transform, const OptionalTensor& output,
+                                       const Tensor& input, const OptionalTensor& mean,
+                                       const OptionalTensor& variance,
+                                       std::optional<double> momentum,
+                                       const OptionalTensor& counter, bool cumulative,
+                                       bool for_backward) {
+  Forward call{input,    or_undefined(mean), or_undefined(variance),
+               momentum, transform,          for_backward};
+  call.counter = or_undefined(counter), call.cumulative = cumulative;
+  if (!or_undefined(output).defined()) return std::move(call).into_new_output();
   call.check();
-  check_counter(counter, cumulative, input);
-  call.counter = counter, call.cumulative = cumulative;
-  if (inplace) check_dense(input, "input");
-  const Layout layout(input);
-  call.output = inplace ? input : layout.allocate();
-  call.run(layout, !inplace);
-  return {inplace ? std::nullopt : OptionalTensor(std::move(call.output)), std::move(call.stats),
-          std::move(call.workspace)};
-}
-
-std::tuple<Tensor, Tensor> batch_norm_forward_into(
-    const Tensor& output, const Tensor& input, const OptionalTensor& mean,
-    const OptionalTensor& variance, std::optional<double> momentum, const OptionalTensor& weight,
-    const OptionalTensor& bias, const OptionalTensor& residual, double eps,
-    ActivationName activation, double slope, bool for_backward) {
-  const Transform transform(weight, bias, residual, eps, activation, slope);
-  Forward call{input, or_undefined(mean), or_undefined(variance), momentum, transform, for_backward,
-               output};
-  call.check();
-  TORCH_CHECK(output.defined(), "expected output to be a tensor, but got None");
-  check_alike(output, "output", input);
-  check_dense(output, "output");
-  call.run(Layout(output), false);
-  return {call.stats, call.workspace};
+  check_alike(*output, "output", input);
+  check_dense(*output, "output");
+  call.output = *output;
+  call.run(Layout(*output), false);
+  return {Tensor(), std::move(call.stats), std::move(call.workspace)};
 }
 
 TORCH_LIBRARY_FRAGMENT(dnnl_norm, m) {
-  const std::string transform = Transform::kSchema, rest = transform + ", bool for_backward)";
+  const std::string transform = Transform::kSchema;
+  const std::string rest = "bool for_backward, " + transform + ") -> (Tensor, Tensor, Tensor)";
   // Given statistics are constants.
-  define_kernel(m,
-                "_batch_norm_forward(Tensor input, Tensor? mean, Tensor? variance, " + rest +
-                    " -> (Tensor, Tensor, Tensor)",
-                batch_norm_forward, Derivative::kInAutogradFile);
+  define_kernel(m, "_batch_norm_forward(Tensor input, Tensor? mean, Tensor? variance, " + rest,
+                Operator<batch_norm_forward>::kernel, Derivative::kInAutogradFile);
   define_kernel(m,
                 "_batch_norm_update(Tensor input, Tensor(a!) running_mean, Tensor(b!) running_var, "
                 "float momentum, " +
-                    rest + " -> (Tensor, Tensor, Tensor)",
-                batch_norm_update, Derivative::kInAutogradFile);
-  // As that, and counts the batch. The output is None if it has overwritten the input.
-  define_kernel(
-      m,
-      "_batch_norm_track(Tensor(d!) input, Tensor(a!) running_mean, Tensor(b!) running_var, "
-      "float momentum, Tensor(c!) counter, bool cumulative, " +
-          transform + ", bool for_backward, bool inplace) -> (Tensor?, Tensor, Tensor)",
-      batch_norm_track, Derivative::kNone, Use::kEagerOnly);
-  // With a momentum, `mean` and `variance` are running statistics to update.
+                    rest,
+                Operator<batch_norm_update>::kernel, Derivative::kInAutogradFile);
+  // It returns the output only if it is given none. With a momentum, `mean` and `variance` are
+  // running statistics to update, and there may be a counter to advance.
   define_kernel(m,
-                "_batch_norm_forward_into(Tensor(c!) output, Tensor input, Tensor(a!)? mean, "
-                "Tensor(b!)? variance, float? momentum, " +
-                    rest + " -> (Tensor, Tensor)",
-                batch_norm_forward_into);
+                "_batch_norm_forward_into(Tensor(c!)? output, Tensor input, Tensor(a!)? mean, "
+                "Tensor(b!)? variance, float? momentum, Tensor(d!)? counter, bool cumulative, " +
+                    rest,
+                Operator<batch_norm_forward_into>::kernel);
   // Returns a row for _batch_norm_merge.
   define_kernel(m, "_batch_norm_stats(Tensor input, Tensor? mask=None) -> Tensor",
                 batch_norm_stats);
-  // Returns the output, and such a row for the positions that count.
-  define_kernel(
-      m, "_batch_norm_masked(Tensor input, Tensor mask, " + transform + ") -> (Tensor, Tensor)",
-      batch_norm_masked);
   // Returns the output and the workspace. Only its caller knows how `stats` depends on the input.
-  define_kernel(m,
-                "_batch_norm_apply(Tensor input, Tensor stats, " + transform +
-                    ", Tensor? mask=None) -> (Tensor, Tensor)",
-                batch_norm_apply);
+  define_kernel(
+      m, "_batch_norm_apply(Tensor input, Tensor stats, " + transform + ") -> (Tensor, Tensor)",
+      Operator<batch_norm_apply>::kernel);
 }
 
 }  // namespace dnnl_norm

@@ -1,7 +1,6 @@
-// The kernel operators that the autograd function calls. Their schemas stand beside their code.
+// The kernel operators that the autograd nodes call. Their schemas stand beside their code.
 //
-// `stats` is (2, C): means, then biased variances. With `for_backward`, the forward operators
-// return it and the workspace; without, both are empty.
+// `stats` is (2, C): means, then biased variances. A result that was not asked for is undefined.
 #pragma once
 
 #include <array>
@@ -11,43 +10,49 @@
 
 namespace dnnl_norm {
 
+// The output and, only `for_backward`, the stats and the workspace.
+using ForwardResults = std::tuple<Tensor, Tensor, Tensor>;
+
+// Backward's results: five gradients, and the sums of g and of g * xhat as (2, C) in float64.
+enum Result { kInput, kWeight, kBias, kResidual, kSlopes, kSums, kResults };
+using Wanted = std::array<bool, kResults>;
+
+inline Wanted only(std::initializer_list<Result> results) {
+  Wanted wanted{};
+  for (const Result result : results) wanted[result] = true;
+  return wanted;
+}
+
+using BackwardResults = std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor, Tensor>;
+
 // Raises what forward would, and runs nothing. With a momentum, the statistics are running ones.
-void check_forward(const Tensor& input, const Tensor& mean, const Tensor& variance,
-                   std::optional<double> momentum, const Transform& transform);
+void check_forward(const Transform& transform, const Tensor& input, const Tensor& mean,
+                   const Tensor& variance, std::optional<double> momentum);
 
-std::tuple<Tensor, Tensor, Tensor> batch_norm_forward(
-    const Tensor& input, const OptionalTensor& mean, const OptionalTensor& variance,
-    const OptionalTensor& weight, const OptionalTensor& bias, const OptionalTensor& residual,
-    double eps, ActivationName activation, double slope, bool for_backward);
+ForwardResults batch_norm_forward(const Transform& transform, const Tensor& input,
+                                  const OptionalTensor& mean, const OptionalTensor& variance,
+                                  bool for_backward);
 
-std::tuple<Tensor, Tensor, Tensor> batch_norm_update(
-    const Tensor& input, const Tensor& running_mean, const Tensor& running_var, double momentum,
-    const OptionalTensor& weight, const OptionalTensor& bias, const OptionalTensor& residual,
-    double eps, ActivationName activation, double slope, bool for_backward);
+ForwardResults batch_norm_update(const Transform& transform, const Tensor& input,
+                                 const Tensor& running_mean, const Tensor& running_var,
+                                 double momentum, bool for_backward);
 
-std::tuple<OptionalTensor, Tensor, Tensor> batch_norm_track(
-    const Tensor& input, const Tensor& running_mean, const Tensor& running_var, double momentum,
-    const Tensor& counter, bool cumulative, const OptionalTensor& weight,
-    const OptionalTensor& bias, const OptionalTensor& residual, double eps,
-    ActivationName activation, double slope, bool for_backward, bool inplace);
+ForwardResults batch_norm_forward_into(const Transform& transform, const OptionalTensor& output,
+                                       const Tensor& input, const OptionalTensor& mean,
+                                       const OptionalTensor& variance,
+                                       std::optional<double> momentum,
+                                       const OptionalTensor& counter, bool cumulative,
+                                       bool for_backward);
 
-std::tuple<Tensor, Tensor> batch_norm_forward_into(
-    const Tensor& output, const Tensor& input, const OptionalTensor& mean,
-    const OptionalTensor& variance, std::optional<double> momentum, const OptionalTensor& weight,
-    const OptionalTensor& bias, const OptionalTensor& residual, double eps,
-    ActivationName activation, double slope, bool for_backward);
+BackwardResults batch_norm_backward(const Transform& transform, const Tensor& grad_output,
+                                    const OptionalTensor& input, const Tensor& stats,
+                                    const OptionalTensor& workspace, bool frozen, Wanted wanted,
+                                    at::IntArrayRef strides, const OptionalTensor& rank_sums,
+                                    const OptionalTensor& count);
 
-std::tuple<Tensor, Tensor, Tensor, Tensor> batch_norm_backward(
-    const Tensor& grad_output, const OptionalTensor& input, const Tensor& stats,
-    const OptionalTensor& workspace, const OptionalTensor& weight, const OptionalTensor& bias,
-    const OptionalTensor& residual, double eps, ActivationName activation, double slope,
-    bool frozen, const OptionalTensor& rank_sums, std::array<bool, 4> wanted,
-    at::IntArrayRef strides, const OptionalTensor& count, const OptionalTensor& mask);
-
-std::tuple<Tensor, Tensor, Tensor> batch_norm_backward_into(
-    const Tensor& grad_input, const Tensor& grad_output, const OptionalTensor& input,
-    const Tensor& stats, const OptionalTensor& workspace, const OptionalTensor& weight,
-    const OptionalTensor& bias, const OptionalTensor& residual, double eps,
-    ActivationName activation, double slope, bool frozen, std::array<bool, 3> wanted);
+BackwardResults batch_norm_backward_into(const Transform& transform, const Tensor& grad_input,
+                                         const Tensor& grad_output, const OptionalTensor& input,
+                                         const Tensor& stats, const OptionalTensor& workspace,
+                                         bool frozen, Wanted wanted);
 
 }  // namespace dnnl_norm

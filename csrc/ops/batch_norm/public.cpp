@@ -12,8 +12,7 @@
 namespace dnnl_norm {
 namespace {
 
-void check_parameter(const OptionalTensor& argument, const char* name, const Tensor& input) {
-  const Tensor& parameter = or_undefined(argument);
+void check_parameter(const Tensor& parameter, const char* name, const Tensor& input) {
   if (!parameter.defined()) return;
   const auto own = input.scalar_type(), wide = compute_type(own);
   TORCH_CHECK(parameter.scalar_type() == own || parameter.scalar_type() == wide, "expected ", name,
@@ -21,22 +20,23 @@ void check_parameter(const OptionalTensor& argument, const char* name, const Ten
               " input, but got ", parameter.scalar_type());
 }
 
-void check_call(const Tensor& input, const OptionalTensor& weight, const OptionalTensor& bias,
-                const Settings& s) {
+void check_call(const Transform& t, const Tensor& input, const Settings& s) {
   check_batch_norm_rank(input);
   check_floating(input, "input");
-  check_parameter(weight, "weight", input);
-  check_parameter(bias, "bias", input);
-  for (const auto& [running, name] :
-       {std::pair{&s.running_mean, "running_mean"}, {&s.running_var, "running_var"}}) {
+  check_parameter(t.weight, "weight", input);
+  check_parameter(t.bias, "bias", input);
+  check_parameter(t.slopes, "negative_slope", input);
+  for (const auto& [running, name] : {std::pair{&or_undefined(s.running_mean), "running_mean"},
+                                      {&or_undefined(s.running_var), "running_var"}}) {
     check_parameter(*running, name, input);
-    TORCH_CHECK(s.training || or_undefined(*running).defined(), "expected ", name,
+    TORCH_CHECK(s.training || running->defined(), "expected ", name,
                 " in evaluation mode, but got None");
-    TORCH_CHECK(!is_differentiated(or_undefined(*running)), "expected ", name,
+    TORCH_CHECK(!is_differentiated(*running), "expected ", name,
                 " not to require grad: batch_norm is not differentiable with respect to it");
   }
   if (!s.training) return;
-  TORCH_CHECK_VALUE(s.eps > 0, "expected eps to be positive during training, but got ", s.eps);
+  TORCH_CHECK_VALUE(t.eps > 0, "expected eps to be positive during training, but got ", t.eps);
+  if (t.mask.defined()) return;
   c10::SymInt count = input.sym_size(0);
   for (int64_t axis = 2; axis < input.dim(); ++axis) count *= input.sym_size(axis);
   TORCH_CHECK_VALUE(!TORCH_GUARD_OR_FALSE(count.sym_eq(1)),
@@ -44,55 +44,29 @@ void check_call(const Tensor& input, const OptionalTensor& weight, const Optiona
                     input.sym_sizes());
 }
 
-// Stock takes a parameter of any shape that has a value per channel.
-OptionalTensor flat(const OptionalTensor& argument) {
-  const Tensor& tensor = or_undefined(argument);
-  return tensor.defined() && tensor.dim() != 1 ? tensor.reshape({-1}) : or_none(tensor);
-}
-
-ForwardResults checked_forward(const Tensor& input, const OptionalTensor& running_mean,
-                               const OptionalTensor& running_var, const OptionalTensor& any_weight,
-                               const OptionalTensor& any_bias, bool training, double momentum,
-                               double eps, ActivationName activation, double slope,
-                               const OptionalTensor& any_residual, bool inplace,
-                               const Tensor* counter = nullptr, bool cumulative = false,
-                               bool exact_hooks = false) {
-  const Settings s{
-      running_mean, running_var, training, momentum,   eps,        parse_activation(activation),
-      slope,        inplace,     counter,  cumulative, exact_hooks};
-  const OptionalTensor weight = flat(any_weight), bias = flat(any_bias);
-  check_call(input, weight, bias, s);
-  OptionalTensor residual = or_none(or_undefined(any_residual));
-  if (residual && residual->dtype() != input.dtype()) {
-    TORCH_CHECK(residual->is_floating_point(), "expected residual to have a floating-point dtype, ",
-                "but got ", residual->scalar_type());
-    residual = residual->to(input.scalar_type());
+ForwardResults checked_forward(Transform t, const Tensor& input, const Settings& s) {
+  // Stock takes a parameter of any shape that has a value per channel.
+  for (Tensor* vector : {&t.weight, &t.bias, &t.slopes}) {
+    if (vector->defined() && vector->dim() != 1) *vector = vector->reshape({-1});
   }
-  return differentiable_forward(input, weight, bias, residual, s, false);
+  check_call(t, input, s);
+  if (t.residual.defined() && t.residual.dtype() != input.dtype()) {
+    TORCH_CHECK(t.residual.is_floating_point(),
+                "expected residual to have a floating-point dtype, ", "but got ",
+                t.residual.scalar_type());
+    t.residual = t.residual.to(input.scalar_type());
+  }
+  return differentiable_forward(t, input, s, false);
 }
 
 Tensor batch_norm(const Tensor& input, const OptionalTensor& running_mean,
                   const OptionalTensor& running_var, const OptionalTensor& weight,
                   const OptionalTensor& bias, bool training, double momentum, double eps,
-                  ActivationName activation, double slope, const OptionalTensor& residual) {
-  return checked_forward(input, running_mean, running_var, weight, bias, training, momentum, eps,
-                         activation, slope, residual, false)
-      .output;
-}
-
-std::tuple<OptionalTensor, Tensor> batch_norm_eager(
-    const Tensor& input, const OptionalTensor& running_mean, const OptionalTensor& running_var,
-    const OptionalTensor& weight, const OptionalTensor& bias, bool training, double momentum,
-    double eps, ActivationName activation, double slope, const OptionalTensor& residual,
-    bool inplace, const OptionalTensor& counter, bool cumulative, bool exact_hooks) {
-  const bool counts = or_undefined(counter).defined();
-  TORCH_CHECK_VALUE(counts ? training : !cumulative,
-                    "expected a counter only in training, and one for a cumulative average");
-  ForwardResults results = checked_forward(input, running_mean, running_var, weight, bias, training,
-                                           momentum, eps, activation, slope, residual, inplace,
-                                           counts ? &*counter : nullptr, cumulative, exact_hooks);
-  if (results.output.is_same(input)) return {std::nullopt, std::move(results.stats)};
-  return {std::move(results.output), std::move(results.stats)};
+                  ActivationName activation, double slope, const OptionalTensor& residual,
+                  const OptionalTensor& slopes, const OptionalTensor& mask) {
+  return std::get<0>(
+      checked_forward(Transform::of(weight, bias, residual, eps, activation, slope, slopes, mask),
+                      input, {running_mean, running_var, training, momentum}));
 }
 
 Tensor accepts_as_length(const Tensor& input, const OptionalTensor& running_mean,
@@ -106,15 +80,30 @@ Tensor accepts_as_length(const Tensor& input, const OptionalTensor& running_mean
 
 }  // namespace
 
+std::tuple<Tensor, Tensor> batch_norm_eager(const Transform& transform, const Tensor& input,
+                                            const OptionalTensor& running_mean,
+                                            const OptionalTensor& running_var, bool training,
+                                            double momentum, bool inplace,
+                                            const OptionalTensor& counter, bool cumulative,
+                                            bool exact_hooks) {
+  TORCH_CHECK_VALUE(or_undefined(counter).defined() ? training : !cumulative,
+                    "expected a counter only in training, and one for a cumulative average");
+  auto [output, stats, workspace] =
+      checked_forward(transform, input,
+                      {running_mean, running_var, training, momentum, inplace,
+                       or_none(or_undefined(counter)), cumulative, exact_hooks});
+  return {output.is_same(input) ? Tensor() : std::move(output), std::move(stats)};
+}
+
 bool batch_norm_accepts(const Tensor& input, const OptionalTensor& running_mean,
                         const OptionalTensor& running_var, const OptionalTensor& weight,
                         const OptionalTensor& bias, bool training, double momentum, double eps) {
   try {
-    check_call(input, weight, bias, {running_mean, running_var, training, momentum, eps});
+    const Transform transform = Transform::of(weight, bias, {}, eps, {}, 0, {}, {});
+    check_call(transform, input, {running_mean, running_var, training, momentum});
     const Tensor& mean = or_undefined(running_mean);
-    check_forward(input, mean, or_undefined(running_var),
-                  training && mean.defined() ? std::optional(momentum) : std::nullopt,
-                  {weight, bias, std::nullopt, eps, std::nullopt, 0});
+    check_forward(transform, input, mean, or_undefined(running_var),
+                  training && mean.defined() ? std::optional(momentum) : std::nullopt);
     return std::isfinite(momentum) && std::isfinite(eps) &&
            !TORCH_GUARD_OR_FALSE(input.sym_numel().sym_eq(0));
   } catch (const c10::Error&) {  // Rare, and so the operator's own checks can be the only ones.
@@ -123,16 +112,17 @@ bool batch_norm_accepts(const Tensor& input, const OptionalTensor& running_mean,
 }
 
 TORCH_LIBRARY_FRAGMENT(dnnl_norm, m) {
-  const std::string arguments =
-      "Tensor(a!)? running_mean, Tensor(b!)? running_var, Tensor? weight=None, Tensor? bias=None, "
-      "bool training=False, float momentum=0.1, float eps=1e-05, str? activation=None, "
-      "float negative_slope=0.01, Tensor? residual=None";
-  define(m, "batch_norm(Tensor input, " + arguments + ") -> Tensor", Use::kAnywhere);
-  // Returns the output, or None if it has overwritten the input, and the stats.
   define(m,
-         "_batch_norm_eager(Tensor(c!) input, " + arguments +
-             ", bool inplace=False, Tensor(d!)? counter=None, bool cumulative=False, "
-             "bool exact_hooks=False) -> (Tensor?, Tensor)",
+         "batch_norm(Tensor input, Tensor(a!)? running_mean, Tensor(b!)? running_var, "
+         "Tensor? weight=None, Tensor? bias=None, bool training=False, float momentum=0.1, "
+         "float eps=1e-05, str? activation=None, float negative_slope=0.01, Tensor? residual=None, "
+         "Tensor? slopes=None, Tensor? mask=None) -> Tensor",
+         Use::kAnywhere);
+  define(m,
+         c10::str("_batch_norm_eager(Tensor(c!) input, Tensor(a!)? running_mean, Tensor(b!)? "
+                  "running_var, bool training, float momentum, bool inplace, Tensor(d!)? counter, "
+                  "bool cumulative, bool exact_hooks, ",
+                  Transform::kSchema, ") -> (Tensor, Tensor)"),
          Use::kEagerOnly);
   // The answer is the result's length, since Dynamo can read a shape and cannot trace a bool.
   define(m,
@@ -143,7 +133,7 @@ TORCH_LIBRARY_FRAGMENT(dnnl_norm, m) {
 
 TORCH_LIBRARY_IMPL(dnnl_norm, CompositeImplicitAutograd, m) {
   m.impl("batch_norm", batch_norm);
-  m.impl("_batch_norm_eager", batch_norm_eager);
+  m.impl("_batch_norm_eager", Operator<batch_norm_eager>::kernel);
   m.impl("_batch_norm_accepts", accepts_as_length);
 }
 

@@ -3,80 +3,90 @@
 #include <ATen/ops/ones_like.h>
 
 #include "ops/batch_norm/tensor_math.h"
-#include "ops/dispatch.h"
 
 namespace dnnl_norm {
-namespace {
-
-Gradients run_kernel(const Saved& s, const Tensor& grad, bool frozen, Wanted wanted) {
-  auto [dx, dweight, dbias, dresidual] = call_operator<batch_norm_backward>(
-      "dnnl_norm::_batch_norm_backward", grad, or_none(s.input), s.stats, or_none(s.workspace),
-      or_none(s.weight), or_none(s.bias), or_none(s.residual), s.eps, activation_name(s.activation),
-      s.slope, frozen, std::nullopt, wanted, s.strides, std::nullopt, std::nullopt);
-  return {std::move(dx), std::move(dweight), std::move(dbias), std::move(dresidual)};
-}
-
-// That saves fetching a new buffer's lines, and leaves the result in cache for the layer before.
-// The residual's gradient gets a new buffer, since it is not read until much later.
-Gradients run_kernel_in_place(const Saved& s, const Tensor& grad, Wanted wanted) {
-  auto [dweight, dbias, dresidual] = call_operator<batch_norm_backward_into>(
-      "dnnl_norm::_batch_norm_backward_into", grad, grad, or_none(s.input), s.stats,
-      or_none(s.workspace), or_none(s.weight), or_none(s.bias), or_none(s.residual), s.eps,
-      activation_name(s.activation), s.slope, s.frozen,
-      std::array{wanted[1], wanted[2], wanted[3]});
-  return {grad, std::move(dweight), std::move(dbias), std::move(dresidual)};
-}
-
-}  // namespace
 
 Gradients Saved::gradients(const Tensor& grad, Wanted wanted, bool disposable) const {
-  const bool passes_through = activation == kIdentity && std::exchange(wanted[3], false);
+  const bool passes_through =
+      activation == kIdentity && !mask.defined() && std::exchange(wanted[kResidual], false);
+  // That saves fetching a new buffer's lines, and leaves the result in cache for the layer before.
   // Only in the layout that the kernels would choose anyway, which decides the order of the sums.
-  if (disposable && wanted[0] && !passes_through &&
-      (!input.defined() || input.sizes() == grad.sizes()) &&
-      Layout(input.defined() ? input : grad, strides).describes(grad)) {
-    return run_kernel_in_place(*this, grad, wanted);
-  }
-  Gradients grads = run_kernel(*this, grad, frozen, wanted);
-  if (passes_through) grads[3] = grad;
+  const bool in_place = disposable && wanted[kInput] && !passes_through &&
+                        (!input.defined() || input.sizes() == grad.sizes()) &&
+                        Layout(input.defined() ? input : grad, strides).describes(grad);
+  Gradients grads = std::apply(
+      [](auto&&... each) { return Gradients{std::move(each)...}; },
+      in_place ? Operator<batch_norm_backward_into>::call("dnnl_norm::_batch_norm_backward_into",
+                                                          *this, grad, grad, or_none(input), stats,
+                                                          or_none(workspace), frozen, wanted)
+               : Operator<batch_norm_backward>::call("dnnl_norm::_batch_norm_backward", *this, grad,
+                                                     or_none(input), stats, or_none(workspace),
+                                                     frozen, wanted, strides, {}, {}));
+  if (in_place) grads[kInput] = grad;
+  if (passes_through) grads[kResidual] = grad;
   return grads;
 }
 
-Gradients Saved::differentiable_gradients(const Tensor& grad) const {
-  const auto type = compute_type(grad.scalar_type());
-  std::vector<int64_t> axes{0}, channel_shape(grad.dim(), 1);
-  for (int64_t axis = 2; axis < grad.dim(); ++axis) axes.push_back(axis);
-  channel_shape[1] = grad.size(1);
-  const int64_t count = std::max<int64_t>(1, grad.numel() / std::max<int64_t>(1, grad.size(1)));
-  const auto per_channel = [&](const Tensor& t) { return t.to(type).reshape(channel_shape); };
-  const auto average = [&](const Tensor& t) { return t.sum(axes, true) / count; };
+Tensor Saved::spread(const Tensor& vector, const Tensor& like) {
+  std::vector<int64_t> shape(like.dim(), 1);
+  shape[1] = vector.size(0);
+  return vector.to(like.scalar_type()).reshape(shape);
+}
 
-  Tensor invstd = per_channel((stats[1] + eps).rsqrt()), xhat;
+Tensor Saved::selected(const Tensor& values) const {
+  return mask.defined() ? at::where(mask.unsqueeze(1), values, 0) : values;
+}
+
+Tensor Saved::count(const Tensor& like) const {
+  if (mask.defined()) return mask.sum().clamp_min(1);
+  return TensorMath::broadcast(divisor(like.numel() / std::max<int64_t>(1, like.size(1))));
+}
+
+std::pair<Tensor, Tensor> Saved::through_activation(const Tensor& grad, const Tensor& z) const {
+  std::pair<Tensor, Tensor> grads;
+  Activations::visit(activation, [&](auto act) {
+    const Tensor slope = act.kLearned ? spread(slopes, z) : Tensor();
+    if constexpr (act.kNeedsArgument) {
+      grads.first = gradient_at<decltype(act), TensorMath>(grad, z, slope);
+    }
+    if constexpr (act.kLearned) {
+      const Tensor terms = act.template slope_gradient<TensorMath>(grad, z);
+      grads.second = terms.sum_to_size(slope.sizes()).reshape(slopes.sizes());
+    }
+  });
+  return grads;
+}
+
+Gradients Saved::composite_gradients(const Tensor& grad) const {
+  const auto type = compute_type(grad.scalar_type());
+  std::vector<int64_t> axes{0};
+  for (int64_t axis = 2; axis < grad.dim(); ++axis) axes.push_back(axis);
+  const Tensor values = count(grad);
+  const auto average = [&](const Tensor& t) { return t.sum(axes, true) / values; };
+
+  Tensor g = selected(grad.to(type)), dslopes;
+  Tensor invstd = spread((stats[1] + eps).rsqrt(), g), xhat;
   if (input.defined()) {
     const Tensor center = stats[0].to(type);
-    Tensor centered = input.to(type) - per_channel(center);
-    centered = centered - (frozen ? per_channel(stats[0] - center) : average(centered));
+    Tensor centered = selected(input.to(type) - spread(center, g));
+    centered = selected(centered - (frozen ? spread(stats[0] - center, g) : average(centered)));
     if (!frozen) invstd = (average(centered * centered) + eps).rsqrt();
     xhat = centered * invstd;
   }
 
-  Tensor g = grad.to(type);
   if (is_gated(activation)) {
-    const Tensor factor =
-        run_kernel(*this, at::ones_like(grad), true, {false, false, false, true})[3];
+    const Tensor factor = gradients(at::ones_like(grad), only({kResidual}))[kResidual];
     g = at::where(factor == 1, g, leaks(activation) ? g * slope : factor);
-  } else if (is_smooth(activation)) {
-    Tensor z = weight.defined() ? xhat * per_channel(weight) : xhat;
-    if (bias.defined()) z = z + per_channel(bias);
-    if (residual.defined()) z = z + residual;
-    Activations::visit(activation, [&](auto act) {
-      if constexpr (act.kSmooth) g = act.template gradient<TensorMath>(g, z);
-    });
+  } else if (needs_argument(activation)) {
+    Tensor z = weight.defined() ? xhat * spread(weight, g) : xhat;
+    if (bias.defined()) z = z + spread(bias, g);
+    if (residual.defined()) z = z + selected(residual);
+    std::tie(g, dslopes) = through_activation(g, z);
   }
 
-  Tensor dx = frozen ? g : g - average(g) - xhat * average(g * xhat);
-  dx = dx * (weight.defined() ? invstd * per_channel(weight) : invstd);
-  return {dx, xhat.defined() ? (g * xhat).sum(axes) : Tensor(), g.sum(axes), g};
+  Tensor dx = frozen ? g : selected(g - average(g) - xhat * average(g * xhat));
+  dx = dx * (weight.defined() ? invstd * spread(weight, g) : invstd);
+  return {dx, xhat.defined() ? (g * xhat).sum(axes) : Tensor(), g.sum(axes), g, dslopes};
 }
 
 }  // namespace dnnl_norm

@@ -1,25 +1,31 @@
-// What forward left for backward, and the gradients that follow from it.
+// What forward leaves for backward, and the gradients that follow from it.
 #pragma once
 
 #include "ops/batch_norm/operators.h"
 
 namespace dnnl_norm {
 
-// Gradients are in the order input, weight, bias, residual.
-using Gradients = std::vector<Tensor>;
-using Wanted = std::array<bool, 4>;
+// In the order of Result.
+using Gradients = std::array<Tensor, kResults>;
 
-struct Saved {
-  const Tensor &input, &weight, &bias, &residual, &stats, &workspace;
-  double eps, slope;
-  Activation activation;
+struct Saved : Transform {
+  Tensor input, stats, workspace;
   bool frozen;
   std::vector<int64_t> strides;  // Of forward's output, if they are known.
 
-  // If `disposable`, the input's gradient may take the place of `grad`.
-  Gradients gradients(const Tensor& grad, Wanted wanted, bool disposable) const;
-  // The same from ATen operators, for create_graph=True and forward-mode AD.
-  Gradients differentiable_gradients(const Tensor& grad) const;
+  // On the kernels. If `disposable`, the input's gradient may take the place of `grad`.
+  Gradients gradients(const Tensor& grad, Wanted wanted, bool disposable = false) const;
+  // The same from ATen operators, which autograd and every transform can follow.
+  Gradients composite_gradients(const Tensor& grad) const;
+
+  // `vector`, to be broadcast against `like`.
+  static Tensor spread(const Tensor& vector, const Tensor& like);
+  // Zero at the positions that do not count, whatever they held.
+  Tensor selected(const Tensor& values) const;
+  // How many values each channel of `like` has, but at least 1.
+  Tensor count(const Tensor& like) const;
+  // For an activation that needs its argument `z`: the gradients of that, and of the slopes.
+  std::pair<Tensor, Tensor> through_activation(const Tensor& grad, const Tensor& z) const;
 };
 
 }  // namespace dnnl_norm

@@ -51,9 +51,17 @@ Tensor new_channel_pair(const Tensor& input) {
   return at::empty_symint({2, input.sym_size(1)}, input.options().dtype(at::kDouble));
 }
 
-Tensor new_nothing(const Tensor& input) { return at::empty({0}, input.options()); }
-
 c10::SymInt workspace_size(const Tensor& input) { return (input.sym_numel() + 7) / 8 + kTagBytes; }
+
+Transform Transform::of(const OptionalTensor& weight, const OptionalTensor& bias,
+                        const OptionalTensor& residual, double eps, ActivationName activation,
+                        double slope, const OptionalTensor& slopes, const OptionalTensor& mask) {
+  return {{or_undefined(residual), parse_activation(activation), slope, or_undefined(slopes)},
+          or_undefined(weight),
+          or_undefined(bias),
+          or_undefined(mask),
+          eps};
+}
 
 void Transform::check(const Tensor& input) const {
   check_channel_vector(weight, "weight", input);
@@ -61,19 +69,29 @@ void Transform::check(const Tensor& input) const {
   check_alike(residual, "residual", input);
   TORCH_CHECK_VALUE(eps >= 0, "expected eps to be non-negative, but got ", eps);
   TORCH_CHECK_VALUE(std::isfinite(slope), "expected negative_slope to be finite, but got ", slope);
+  TORCH_CHECK_TYPE(slopes.defined() == is_learned(activation),
+                   "expected a tensor of slopes with activation 'prelu', and with no other");
+  if (slopes.defined()) {
+    check_device(slopes, "negative_slope", input);
+    check_floating(slopes, "negative_slope");
+    TORCH_CHECK(slopes.dim() == 1 && (TORCH_GUARD_OR_FALSE(slopes.sym_size(0).sym_eq(1)) ||
+                                      has_shape(slopes, {input.sym_size(1)})),
+                "expected negative_slope to have one value, or one for each of ", input.sym_size(1),
+                " channels, but got shape ", slopes.sym_sizes());
+  }
   if (!mask.defined()) return;
   check_floating(input, "input");
   check_device(mask, "mask", input);
   c10::SmallVector<c10::SymInt, 5> shape(input.sym_sizes().begin(), input.sym_sizes().end());
   shape.erase(shape.begin() + 1);
-  TORCH_CHECK(mask.scalar_type() == at::kBool && has_shape(mask, shape),
-              "expected mask to be bool with shape ", c10::SymIntArrayRef(shape),
-              ", the input's less the channel axis, but got ", mask.scalar_type(),
-              mask.sym_sizes());
+  TORCH_CHECK_TYPE(mask.scalar_type() == at::kBool,
+                   "expected mask to have dtype torch.bool, but got ", mask.scalar_type());
+  TORCH_CHECK(has_shape(mask, shape), "expected mask to have shape ", c10::SymIntArrayRef(shape),
+              ", the input's less the channel axis, but got ", mask.sym_sizes());
 }
 
-void Transform::describe(BatchNormProblem& problem, const Tensor& like,
-                         const Layout& layout) const {
+Tensor Transform::describe(BatchNormProblem& problem, const Tensor& like,
+                           const Layout& layout) const {
   const int64_t channels = layout.size(1), per_channel = like.numel() / channels;
   const int64_t inner = channels == 1 ? per_channel : layout.stride(1);
   problem.shape = {per_channel / inner, channels, inner};
@@ -83,9 +101,8 @@ void Transform::describe(BatchNormProblem& problem, const Tensor& like,
   problem.eps = eps;
   problem.weight = channel_vector(weight, "weight");
   problem.bias = channel_vector(bias, "bias");
-}
-
-Tensor Transform::describe_mask(BatchNormProblem& problem, const Layout& layout) const {
+  problem.slopes = channel_vector(slopes, "negative_slope");
+  if (slopes.defined() && slopes.numel() == 1) problem.slopes.stride = 0;
   if (!mask.defined()) return {};
   check_storage(mask, "mask");
   // The positions must lie in the order that they have in the full-size tensors.
@@ -106,6 +123,7 @@ Tensor Transform::describe_mask(BatchNormProblem& problem, const Layout& layout)
 void Transform::check_apart_from(const Tensor& written, const char* name) const {
   check_disjoint(written, name, weight, "weight");
   check_disjoint(written, name, bias, "bias");
+  check_disjoint(written, name, slopes, "negative_slope");
 }
 
 }  // namespace dnnl_norm

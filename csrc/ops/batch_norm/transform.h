@@ -4,6 +4,7 @@
 #include <string_view>
 
 #include "common/batch_norm.h"
+#include "ops/dispatch.h"
 #include "ops/layout.h"
 
 namespace dnnl_norm {
@@ -20,40 +21,47 @@ void check_channel_pair(const Tensor& pair, const char* name, const Tensor& inpu
 
 // Two rows of float64, with a value per channel.
 Tensor new_channel_pair(const Tensor& input);
-// Stands for a result that was not asked for.
-Tensor new_nothing(const Tensor& input);
 c10::SymInt workspace_size(const Tensor& input);
 
-// What the kernels do to a normalized value.
-struct Transform {
+// What the kernels do to a normalized value. Any of its tensors may be undefined.
+struct Transform : Epilogue<Tensor, Tensor> {
+  // The last arguments of every private operator that takes one.
   static constexpr const char* kSchema =
-      "Tensor? weight, Tensor? bias, Tensor? residual, float eps, str? activation, float slope";
+      "Tensor? weight, Tensor? bias, Tensor? residual, float eps, str? activation, float slope, "
+      "Tensor? slopes=None, Tensor? mask=None";
 
-  const Tensor &weight, &bias, &residual, &mask;
+  Tensor weight, bias, mask;
   double eps;
-  Activation activation;
-  double slope;
 
-  Transform(const OptionalTensor& weight, const OptionalTensor& bias,
-            const OptionalTensor& residual, double eps, ActivationName activation, double slope,
-            const OptionalTensor& mask = std::nullopt)
-      : weight(or_undefined(weight)),
-        bias(or_undefined(bias)),
-        residual(or_undefined(residual)),
-        mask(or_undefined(mask)),
-        eps(eps),
-        activation(parse_activation(activation)),
-        slope(slope) {}
-
-  // Backward reads the activation's gates from a workspace, or rebuilds its argument.
-  bool uses_workspace() const { return is_gated(activation) && !mask.defined(); }
-  bool rebuilds_argument() const { return activation != kIdentity && !uses_workspace(); }
+  static Transform of(const OptionalTensor& weight, const OptionalTensor& bias,
+                      const OptionalTensor& residual, double eps, ActivationName activation,
+                      double slope, const OptionalTensor& slopes, const OptionalTensor& mask);
 
   void check(const Tensor& input) const;
   void check_apart_from(const Tensor& written, const char* name) const;
-  void describe(BatchNormProblem& problem, const Tensor& like, const Layout& layout) const;
-  // After describe(). The result holds the bytes that `problem` then points to.
-  Tensor describe_mask(BatchNormProblem& problem, const Layout& layout) const;
+  // All but the residual. The result holds the mask's bytes, which `problem` then points to.
+  [[nodiscard]] Tensor describe(BatchNormProblem& problem, const Tensor& like,
+                                const Layout& layout) const;
+};
+
+// Makes an operator of a function whose first argument is a Transform.
+template <auto kFunction>
+struct Operator;
+
+template <class Result, class... Args, Result (*kFunction)(const Transform&, Args...)>
+struct Operator<kFunction> {
+  static Result kernel(Args... args, const OptionalTensor& weight, const OptionalTensor& bias,
+                       const OptionalTensor& residual, double eps, ActivationName activation,
+                       double slope, const OptionalTensor& slopes, const OptionalTensor& mask) {
+    return kFunction(Transform::of(weight, bias, residual, eps, activation, slope, slopes, mask),
+                     args...);
+  }
+
+  static Result call(const char* name, const Transform& t, Args... args) {
+    return call_operator<kernel>(name, args..., or_none(t.weight), or_none(t.bias),
+                                 or_none(t.residual), t.eps, activation_name(t.activation), t.slope,
+                                 or_none(t.slopes), or_none(t.mask));
+  }
 };
 
 }  // namespace dnnl_norm

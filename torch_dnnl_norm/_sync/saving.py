@@ -1,4 +1,4 @@
-"""Autograd's contract for a node in Python. csrc/ops/batch_norm/autograd.cpp keeps the same one."""
+"""Autograd's contract, for our one node in Python. The C++ nodes' Keeper does the same."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
@@ -7,49 +7,48 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
+from .._batch_norm import ops
+from .._batch_norm.observer import are_hooks_exact
 from .._core import torch_private
-from . import ops
-from .arguments import Epilogue
-from .observer import are_hooks_exact
 
 _Optional: TypeAlias = Tensor | None
 
 
-def save(ctx: Any, saved: ops.Saved, count: _Optional = None) -> None:
-    weight, bias, eps, (residual, activation, slope), mask = saved.transform
-    ctx.constants, ctx.bias = (eps, activation, slope), None
-    copies: list[_Optional] = [None, None]
-    if activation is not None and saved.workspace is None:
+def save(ctx: Any, saved: ops.Saved, count: Tensor) -> None:
+    weight, bias, _, epilogue, mask = saved.transform
+    residual, slopes = epilogue.tensors()
+    copies: list[_Optional] = [None] * 3
+    if epilogue.activation is not None and saved.workspace is None:
         # Its argument must be rebuilt as it was, whatever happens to the parameters.
-        copies = [t if t is None else t.clone() for t in (weight, bias)]
+        copies = [t if t is None else t.clone() for t in (weight, bias, slopes)]
     else:
         bias = residual = None
+    ctx.bias = None
     if not torch.compiler.is_compiling():
         ctx.set_materialize_grads(False)
-        ctx.bias = bias
+        ctx.bias = bias  # Only for its graph.
     # A hook that compresses what it gets would ruin these.
     exact = [saved.stats, saved.workspace, mask, count, *copies]
     ctx.hidden, shown = (exact, []) if are_hooks_exact() is False else ([], exact)
-    ctx.save_for_backward(saved.input, weight, residual, *shown)
+    ctx.save_for_backward(saved.input, weight, residual, slopes, *shown)
 
 
-def load(ctx: Any, dtype: torch.dtype) -> tuple[ops.Saved, Tensor]:
-    """What `save` was given. A hook may have cast the full-size tensors from `dtype`."""
-    input, weight, residual, *exact = list(ctx.saved_tensors) + ctx.hidden
+def load(ctx: Any) -> tuple[ops.Saved, Tensor]:
+    input, weight, residual, slopes, *exact = list(ctx.saved_tensors) + ctx.hidden
     if ctx.hidden and not torch_private.keeps_graph():
         ctx.hidden = []
-    stats, workspace, mask, count, weight_copy, bias_copy = exact
-    input, residual = (t if t is None else t.to(dtype) for t in (input, residual))
-    if weight_copy is not None:
-        weight = _reattached(weight_copy, weight)
-    eps, activation, slope = ctx.constants
-    epilogue = Epilogue(residual, activation, slope)
-    transform = ops.Transform(weight, _reattached(bias_copy, ctx.bias), eps, epilogue, mask)
+    stats, workspace, mask, count, *copies = exact
+    # A hook may have cast these.
+    input, residual = (t if t is None else t.to(ctx.dtypes[0]) for t in (input, residual))
+    weight, bias, slopes = map(_reattached, copies, (weight, ctx.bias, slopes))
+    transform = ctx.settings.transform(weight, bias, residual, slopes, mask)
     return ops.Saved(input, stats, workspace, transform), count
 
 
-def _reattached(copy: Tensor, original: _Optional) -> Tensor:
-    """The values of `copy`, with the derivative of `original`."""
+def _reattached(copy: _Optional, original: _Optional) -> _Optional:
+    """The values of `copy`, if there is one, with the derivative of `original`."""
+    if copy is None:
+        return original
     if original is None or not torch.is_grad_enabled():
         return copy
     return copy + (original - original.detach())
