@@ -245,6 +245,8 @@ def test_every_spelling_in_the_table_fuses_as_what_it_computes(name, spelling):
 
     def forward(m, x):
         y = m.bn(x)
+        if name == "prelu":
+            return y.prelu(m.bn2.bias) if isinstance(callee, str) else callee(y, weight=m.bn2.bias)
         if isinstance(callee, str):
             return y.relu_() if callee == "relu_" else y.relu()
         return callee(y, **arguments)

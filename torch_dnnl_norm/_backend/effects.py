@@ -49,7 +49,7 @@ _READERS = frozenset([getattr]) | _spellings(
     "to type_as float double half bfloat16 stride is_contiguous item new_empty new_zeros "
     "zeros_like ones_like stack repeat flip roll unfold pixel_shuffle pixel_unshuffle "
     "neg abs div floordiv mod pow square sqrt rsqrt exp log sin cos tanh clamp where softplus "
-    "prelu eq ne lt le gt ge sum var std amax amin max min argmax cumsum softmax log_softmax "
+    "eq ne lt le gt ge sum var std amax amin max min argmax cumsum softmax log_softmax "
     "linear matmul bmm einsum conv1d conv3d conv_transpose2d layer_norm group_norm "
     "max_pool1d max_pool3d avg_pool1d avg_pool3d adaptive_max_pool2d adaptive_avg_pool1d "
     "adaptive_avg_pool3d grid_sample scaled_dot_product_attention cross_entropy mse_loss"

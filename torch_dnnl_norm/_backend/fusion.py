@@ -60,11 +60,9 @@ def _chain_from(norm: Node, call: BatchNormArguments, accesses: Accesses) -> _Ch
     if reader is None or (found := nodes.activation(reader)) is None:
         return chain
     name, slope, _ = found
-    is_slope_ready = nodes.is_number(slope) and not (
-        isinstance(slope, Node) and slope > chain.place
-    )
     if (
-        is_slope_ready
+        not (isinstance(slope, Node) and slope >= chain.place)
+        and (_can_take_slopes(norm, reader, slope) if name == "prelu" else nodes.is_number(slope))
         and _are_alike(tensor(norm), tensor(reader))
         and (name in activations.GATED or _can_save_addends(chain, call, accesses))
     ):
@@ -112,6 +110,17 @@ def _can_add(norm: Node, add: Node, addend: Node) -> bool:
     )
 
 
+def _can_take_slopes(norm: Node, prelu: Node, slopes: Argument) -> bool:
+    """Whether their dtype is one that we take, and they can be read as early as at `norm`."""
+    ours, values = tensor(norm), tensor(slopes)
+    if ours is None or values is None or slopes is norm:
+        return False
+    return values.dtype in (ours.dtype, torch.promote_types(ours.dtype, torch.float32)) and not any(
+        may_overlap(effects.written(node), memories([slopes]))
+        for node in (norm, *_between(norm, prelu))
+    )
+
+
 def _can_save_addends(chain: _Chain, call: BatchNormArguments, accesses: Accesses) -> bool:
     """Without bits, backward reads the bias and residual, which stock leaves writable."""
     if not nodes.needs_gradient(chain.members[-1]):
@@ -130,7 +139,9 @@ def _can_save_addends(chain: _Chain, call: BatchNormArguments, accesses: Accesse
 
 
 def _replace_batch_norm(chain: _Chain, call: BatchNormArguments, accesses: Accesses) -> bool:
-    rest = *call[1:], *chain.activation, chain.residual
+    name, slope = chain.activation
+    epilogue = (0.0, chain.residual, slope) if name == "prelu" else (slope, chain.residual)
+    rest = *call[1:], name, *epilogue
     return _replace(chain, accesses, nodes.BATCH_NORM.default, call.input, *rest)
 
 

@@ -32,7 +32,9 @@ class Observation(Executor):
             self.declined[layer] = _why_declined(x)
         return norm
 
-    def finish(self, norm: Norm, activation: Activation | None, slope: float, cause: Any) -> Any:
+    def finish(
+        self, norm: Norm, activation: Activation | None, slope: float | Tensor, cause: Any
+    ) -> Any:
         self.outcomes[norm.layer].append(Outcome(activation, norm.residual is not None, cause))
         return super().finish(norm, activation, slope, cause)
 

@@ -127,7 +127,10 @@ def _elu(z: Tensor, slope: float | Tensor) -> Tensor:
     return F.elu(z)
 
 
-@_row("prelu", gated=False)
+_WEIGHT = {"weight": None}
+
+
+@_row("prelu", Spelling(F.prelu, _WEIGHT), Spelling("prelu", _WEIGHT), gated=False)
 def _prelu(z: Tensor, slope: float | Tensor) -> Tensor:
     assert not isinstance(slope, float)
     return F.prelu(z, slope.flatten().type_as(z)).type_as(z)  # Autocast may have narrowed it.
@@ -168,7 +171,8 @@ def match(
     if type(inplace := given.get("inplace", False)) is not bool:
         return None
     in_place = inplace or _ends_in_underscore(spelling.callee)
-    return Recognized(activation, given.get("negative_slope", DEFAULT_SLOPE), in_place)
+    slope = given.get("negative_slope", given.get("weight", DEFAULT_SLOPE))
+    return Recognized(activation, slope, in_place)
 
 
 def recognize(callee: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Recognized | None:

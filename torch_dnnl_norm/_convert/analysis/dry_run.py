@@ -59,6 +59,9 @@ class _Norm:
         self.takes_vectors = takes and operator in ("Mult", "Div")
         return takes
 
+    def takes_slopes(self, slopes: object) -> bool:
+        return type(slopes) in DryRun.tensors
+
     def add(self, residual: object, owns: bool, comes_first: bool) -> bool:
         self.residual = residual if residual is UNKNOWN else self.residual
         return residual is UNKNOWN
@@ -231,7 +234,7 @@ class DryRun(Executor):
             return _Norm(layer, layer is not None and layer.training and not self.planning, False)
         return _Norm(layer, False, True) if type(rest[1]) in self.tensors else None
 
-    def finish(self, norm: Any, activation: Activation | None, slope: float, cause: Any) -> Any:
+    def finish(self, norm: Any, activation: Activation | None, slope: Any, cause: Any) -> Any:
         if type(cause) is OtherMethod and cause.bound is UNKNOWN:
             cause = cause if cause.name in STORING_METHODS else UNKNOWN
         cause = LOST if cause is UNKNOWN else cause

@@ -36,6 +36,8 @@ _CONSTANTS = frozenset({bool, int, float, str})
 def recognize(spellings: Any, args: Args, kwargs: Kwargs) -> Recognized | None:
     for name, spelling in spellings:
         found = match(name, spelling, args, kwargs)
+        if name == "prelu":  # Only the norm can say whether its tensor fits.
+            return found
         if found is not None and type(found.slope) in (float, int) and abs(found.slope) < math.inf:
             # Stock cannot differentiate a negative slope in place, and raises.
             return None if found.in_place and found.slope < 0 else found
@@ -120,7 +122,9 @@ class Executor:
     def start(self, kind: Kind, layer: Any, x: Any, owns: bool, rest: Args) -> Norm | None:
         return kind.start(layer, x, owns, *rest)
 
-    def finish(self, norm: Norm, activation: Activation | None, slope: float, cause: Any) -> Any:
+    def finish(
+        self, norm: Norm, activation: Activation | None, slope: float | Tensor, cause: Any
+    ) -> Any:
         """`cause` is why it has no activation."""
         return norm.run(activation, slope)
 

@@ -53,7 +53,19 @@ class Norm:
         self.residual, self.owns_residual = residual, owns
         return True
 
-    def run(self, activation: Activation | None, slope: float) -> Tensor:
+    def takes_slopes(self, slopes: Any) -> bool:
+        """Whether stock's PReLU would take them, and keep the dtype."""
+        x = self.input
+        if not has_kernels(slopes) or slopes.is_nested or slopes.device != x.device:
+            return False
+        if slopes.shape not in ((), (1,), (x.shape[1],)):
+            return False
+        if x.dtype is torch.float64 or not torch.is_autocast_enabled(x.device.type):
+            return slopes.dtype is x.dtype
+        narrow = torch.get_autocast_dtype(x.device.type)
+        return x.dtype is narrow and slopes.dtype in (narrow, torch.float32)
+
+    def run(self, activation: Activation | None, slope: float | Tensor) -> Tensor:
         raise NotImplementedError
 
 
@@ -62,7 +74,7 @@ class LocalResponseNorm(Norm):
 
     window: lrn_ops.Window
 
-    def run(self, activation: Activation | None, slope: float) -> Tensor:
+    def run(self, activation: Activation | None, slope: float | Tensor) -> Tensor:
         return lrn_ops.lrn(self.input, self.window)
 
 
@@ -82,7 +94,7 @@ class BatchNorm(Norm):
                 return True
         return False
 
-    def run(self, activation: Activation | None, slope: float) -> Tensor:
+    def run(self, activation: Activation | None, slope: float | Tensor) -> Tensor:
         x, state, residual = self.input, self.state, self.residual
         if activation is not None and activation not in GATED and torch.is_grad_enabled():
             # Backward will read these again. Stock's does not, so a program may overwrite them.
@@ -90,8 +102,6 @@ class BatchNorm(Norm):
                 residual = residual.clone()
             if not (self.stock_saves_input or self.owns_input):
                 x = x.clone()
-            if state.bias is not None:
-                state = state._replace(bias=state.bias.clone())
         overwrites = self.owns_input and not x.requires_grad and not _may_be_watched()
         epilogue = Epilogue(residual, activation, slope)
         run = normalize if self.synchronizer is None else self.synchronizer._normalize

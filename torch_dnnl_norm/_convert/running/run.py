@@ -184,7 +184,13 @@ class Run(Waiting):
         if value.shared and not found.in_place:
             self.flush(IS_READ_AGAIN)
             return None
-        self._finish(found.activation, float(found.slope), None)
+        if found.activation != "prelu":
+            self._finish(found.activation, float(found.slope), None)
+            return value
+        slopes = self.operand(found.slope, function)
+        if self.waiting is not value or not self.norm.takes_slopes(slopes):
+            return None
+        self._finish("prelu", slopes, None)
         return value
 
     def _on_add(self, function: Any, known: Callee, args: Args, kwargs: Kwargs) -> Any:

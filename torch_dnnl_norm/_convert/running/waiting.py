@@ -4,7 +4,7 @@ from functools import partial
 from types import ModuleType
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from ..._core.activations import DEFAULT_SLOPE, Activation
 from ..deriving import METADATA
@@ -48,7 +48,7 @@ class Waiting:
             self.flush(None)
         return value
 
-    def _finish(self, activation: Activation | None, slope: float, cause: object) -> None:
+    def _finish(self, activation: Activation | None, slope: float | Tensor, cause: object) -> None:
         value, norm = self.waiting, self.norm
         assert value is not None
         self.waiting = self.norm = None  # First, so that an error does not run it again.
