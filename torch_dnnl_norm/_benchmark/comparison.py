@@ -91,9 +91,11 @@ class _Race(contextlib.AbstractContextManager["_Race"]):
 
     def run(self, name: str, step: Step) -> _Measured:
         with _apart(step):
+            # First, since whatever outlives a step changes which memory malloc gives back.
+            times = self.time(name, step)
+            step.model.zero_grad()
             outputs, held = step.inspect()
-            peak = step.peak()
-            return _Measured(outputs, held, peak, self.time(name, step))
+            return _Measured(outputs, held, step.peak(), times)
 
     def time(self, name: str, step: Step) -> list[float]:
         warm_up = min(step.time() for _ in range(_WARM_UP_ROUNDS))
