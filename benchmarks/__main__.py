@@ -45,6 +45,7 @@ def parse_arguments() -> argparse.Namespace:
         choices=[
             *("stock eager", "torch.compile", "oneDNN", "oneDNN blocked"),
             *("stock in the pool", "converted, no pool", "recompute, no pool"),
+            *("stock, warm", "converted, warm"),
         ],
     )
     add("--layout", default="NHWC", choices=["NCHW", "NHWC"], help="for the process suite")
@@ -53,7 +54,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--seed", type=int, default=0, help="for the sweep")
     add("--default-allocator", action="store_true", help="leave glibc's malloc as users have it")
     add("--json", type=Path, help="save the figures here")
-    add("--chart", type=Path, help="draw the memory suite here")
+    add("--chart", type=Path, help="draw the process suite here")
     return parser.parse_args()
 
 
@@ -94,7 +95,7 @@ def main() -> None:
     if args.chart:
         from . import chart
 
-        chart.draw(results["memory"], args.chart)
+        chart.draw(results["process"], args.chart)
 
 
 if __name__ == "__main__":

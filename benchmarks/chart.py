@@ -1,4 +1,4 @@
-"""Draws the memory suite: each whole model's time and memory, as a fraction of stock's."""
+"""Draws the process suite: each whole model's time and memory, as a fraction of stock's."""
 
 from pathlib import Path
 
@@ -6,7 +6,7 @@ import matplotlib.pyplot as plt
 
 _COLOURS = {"stock": "#8d96a3", "converted": "#30638e", "recompute": "#d1495b"}
 _LABELS = {"stock": "stock", "converted": "dn.convert", "recompute": "and dn.recompute()"}
-_PANELS = {"seconds": "Time of forward + backward", "held": "Memory held for backward"}
+_PANELS = {"seconds": "Time of forward + backward", "process": "Memory of the process"}
 
 
 def draw(results: dict, path: Path) -> None:

@@ -20,6 +20,7 @@ import torch_dnnl_norm as dn
 from torch_dnnl_norm._core import pool
 
 from . import timing, zoo
+from .__main__ import WARM_ALLOCATOR
 from .models import LAYOUTS
 
 MODELS = ["mobilenet_v2", "efficientnet_b0", "densenet121", "resnet50", "resnet20"]
@@ -30,6 +31,8 @@ CONTENDERS = {
     "converted": {},
     "recompute, no pool": {"DNNL_NORM_POOL": "0"},
     "recompute": {},
+    "stock, warm": WARM_ALLOCATOR,
+    "converted, warm": WARM_ALLOCATOR,
 }
 _SHAPES = {"mobilenet_v2": (16, 224), "efficientnet_b0": (16, 224), "resnet20": (128, 32)}
 _USUAL_SHAPE = 8, 224
@@ -95,8 +98,8 @@ def run(args: Namespace) -> dict:
             ratios = [own[key] / figures["stock"][key] for key in ("process", "seconds")]
             rows.append([name, contender, *absolute, *ratios])
     timing.print_table(
-        f"Float32 forward and backward in {args.layout}, each in a process of its own, with the "
-        "default allocator",
+        f"Float32 forward and backward in {args.layout}, each in a process of its own. The "
+        "allocator is the default but where a row says warm.",
         ["", "", "process, MiB", "faults per step", "step, s", "process / stock", "step / stock"],
         rows,
     )
