@@ -66,7 +66,8 @@ lint: $(VENV)/.ready
 MASK_TESTS := $(addprefix tests/statistics/test_masks.py::test_,every_activation shapes \
 	any_order_of_axes_mode_and_choice_of_gradients fewer_than_two_positions)
 KERNEL_TESTS := tests/batch_norm/test_batch_norm.py tests/lrn tests/primitives/test_primitives.py \
-	tests/operators/test_errors.py tests/operators/test_fuzz.py $(MASK_TESTS)
+	tests/operators/test_errors.py tests/operators/test_fuzz.py $(MASK_TESTS) \
+	$(addprefix tests/batch_norm/test_prelu.py::test_,every_kind_of_call shapes)
 
 SANITIZERS := -fsanitize=address,undefined -fno-sanitize=vptr -fno-sanitize-recover=all
 # Instrumenting the fully inlined kernels takes several times as long as running them as calls.

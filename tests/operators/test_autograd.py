@@ -42,7 +42,7 @@ def test_batch_norm_derivatives(device, activation, training):
     check_derivatives(function, inputs[:2])
 
 
-@pytest.mark.parametrize("activation", [None, "leaky_relu", "silu"])
+@pytest.mark.parametrize("activation", [None, "relu", "leaky_relu", "silu"])
 def test_third_derivatives(device, activation):
     def gradients(x, weight, bias):
         y = batch_norm(x, None, None, weight, bias, True, activation=activation, residual=x)

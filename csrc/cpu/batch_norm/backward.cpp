@@ -31,10 +31,17 @@ struct GradientTerms {
     // This saves Zen 3 a fifteenth of the time. With AVX-512, it has shown no gain.
     if (Act::kGated && kVectorBytes == 32) cpu::prefetch(workspace, index >> 3);
     if (Act::kNeedsArgument && !kPlain && residual) cpu::prefetch(residual, index);
+    selection.prefetch(index);
   }
 
   template <class Count>
   DN_INLINE TwoValues<S> operator()(int64_t index, const typename S::Value* k, Count count) const {
+    if constexpr (kMasked == Masked::kYes && kPlain) {  // Masking the loads is cheaper.
+      const unsigned counts = read_bits(selection.bits, index);
+      const unsigned open = Act::kGated ? counts & read_bits(workspace, index) : counts;
+      return {S::load_where(open, dy + index, count),
+              S::load_where(counts, x + index, count) - k[kCenter]};
+    }
     auto g = S::load(dy + index, count);
     const auto centered = kPlain || x ? S::load(x + index, count) - k[kCenter] : S::broadcast(0);
     if constexpr (Act::kGated && !Act::kLeaks) {

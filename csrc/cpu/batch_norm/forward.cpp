@@ -22,7 +22,10 @@ struct Deviations {
   const T* x;
   Selection<S, kMasked> selection;
 
-  DN_INLINE void prefetch(int64_t index) const { cpu::prefetch(x, index); }
+  DN_INLINE void prefetch(int64_t index) const {
+    cpu::prefetch(x, index);
+    selection.prefetch(index);
+  }
 
   template <class Count>
   DN_INLINE TwoValues<S> operator()(int64_t index, const typename S::Value* pivot,
@@ -50,6 +53,7 @@ struct Apply {
   DN_INLINE void prefetch(int64_t index) const {
     cpu::prefetch(x, index);
     if (kResidual) cpu::prefetch(residual, index);
+    selection.prefetch(index);
   }
 
   template <class Count>

@@ -23,6 +23,10 @@ template <class S, Masked kMasked>
 struct Selection {
   const uint8_t* bits;
 
+  DN_INLINE void prefetch(int64_t index) const {
+    if (kMasked == Masked::kYes) cpu::prefetch(bits, index >> 3);
+  }
+
   // Zero in the lanes that do not count, whatever they held.
   template <class Count>
   DN_INLINE typename S::Value keep(typename S::Value values, int64_t index, Count count) const {

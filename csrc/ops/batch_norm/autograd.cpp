@@ -141,11 +141,16 @@ using Edge = const OptionalTensor&;
 struct BatchNormGradient : torch::autograd::Function<BatchNormGradient> {
   static variable_list forward(AutogradContext* ctx, Edge, Edge, Edge, Edge, Edge,
                                const Tensor& grad, const Saved& saved, const Wanted& wanted) {
-    Keeper::save(ctx, saved, false, grad);
+    Gradients grads = saved.gradients(grad, wanted);
+    // Once through a gate that does not leak, it serves as well, and a shortcut's norm may keep it
+    // too.
+    const bool is_alike =
+        wanted[kResidual] && is_gated(saved.activation) && !leaks(saved.activation);
+    Keeper::save(ctx, saved, false, is_alike ? grads[kResidual] : grad);
     ctx->saved_data["results"] = wanted;
     ctx->saved_data["type"] = grad.scalar_type();
     variable_list results;
-    for (Tensor& each : saved.gradients(grad, wanted)) {
+    for (Tensor& each : grads) {
       if (each.defined()) results.push_back(std::move(each));
     }
     return results;
