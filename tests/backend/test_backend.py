@@ -16,7 +16,7 @@ import torch_dnnl_norm as dn
 from torch_dnnl_norm import _backend
 
 from support.compiling import rewritten
-from support.model_checks import assert_same_step, randomize, step
+from support.model_checks import assert_same_step, fused_calls, randomize, step
 
 RELU, ADD_RELU, PLAIN, ADD = ("relu", False), ("relu", True), (None, False), (None, True)
 
@@ -71,6 +71,27 @@ def check(function, expected, x=None):
 )
 def test_activations(act, name):
     check(lambda m, x: act(m.bn(m.conv(x)) + x), [(name, True)])
+
+
+def several_adds(m, x):
+    y = torch.add(m.bn(m.conv(x)), other=x)
+    y += m.conv2(x)
+    return F.silu(x * 2 + y)
+
+
+def a_write_between_adds(m, x):
+    term = m.conv2(x)
+    y = m.bn(m.conv(x)) + term
+    term.mul_(2)
+    return (y + term).relu()
+
+
+@pytest.mark.parametrize(
+    ("function", "expected"), [(several_adds, [("silu", True)]), (a_write_between_adds, [ADD])]
+)
+def test_takes_in_the_same_adds_as_convert(function, expected):
+    check(function, expected)
+    assert fused_calls(dn.convert(Net(function).double()), images()) == expected
 
 
 def shortcut_in_between(m, x):

@@ -1,11 +1,12 @@
-"""Replaces BatchNorm -> add -> activation, and LRN, with our operators in Dynamo's graph.
+"""Replaces BatchNorm -> adds -> activation, and LRN, with our operators in Dynamo's graph.
 
-The fused operator runs where the add was, or else where the norm was. So the norm may run later
-than it was written, and the activation earlier.
+The fused operator runs where the last add was, or else where the norm was. So the norm may run
+later than it was written, and the activation earlier.
 """
 
+import operator
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
@@ -24,7 +25,7 @@ class _Chain:
 
     members: list[Node]
     place: Node
-    residual: Node | None = None
+    addends: list[Node] = field(default_factory=list)
     activation: tuple[str | None, Argument] = (None, activations.DEFAULT_SLOPE)
 
 
@@ -54,9 +55,11 @@ def _treats_statistics_alike(
 
 def _chain_from(norm: Node, call: BatchNormArguments, accesses: Accesses) -> _Chain:
     chain, reader = _Chain([norm], norm), _only_reader(norm)
-    addend = None if reader is None else nodes.addend(reader, norm)
-    if reader is not None and addend is not None and _can_add(norm, reader, addend):
-        chain, reader = _Chain([norm, reader], reader, addend), _only_reader(reader)
+    while reader is not None and (addend := nodes.addend(reader, chain.place)) is not None:
+        if not _can_add(chain, reader, addend):
+            break
+        chain = _Chain([*chain.members, reader], reader, [*chain.addends, addend])
+        reader = _only_reader(reader)
     if reader is None or (found := nodes.activation(reader)) is None:
         return chain
     name, slope, _ = found
@@ -95,18 +98,20 @@ def _are_alike(first: Tensor | None, second: Tensor | None) -> bool:
     )
 
 
-def _can_add(norm: Node, add: Node, addend: Node) -> bool:
-    """Whether `add` neither broadcasts nor promotes, and `norm` can wait until then."""
+def _can_add(chain: _Chain, add: Node, addend: Node) -> bool:
+    """Whether `add` neither broadcasts nor promotes, and all before it can wait until then."""
+    norm = chain.members[0]
     ours, total = tensor(norm), tensor(add)
     if ours is None or total is None or not _are_alike(ours, tensor(addend)):
         return False
     if not nodes.always_equal(ours.stride(), total.stride()):
         return False
     operands, statistics = memories(norm.all_input_nodes), effects.written(norm)
+    operands |= memories(chain.addends)
     return not may_overlap(statistics, memories([addend])) and not any(
         may_overlap(effects.written(node), operands)
         or may_overlap(memories(node.all_input_nodes), statistics)
-        for node in _between(norm, add)
+        for node in _between(chain.place, add)
     )
 
 
@@ -125,22 +130,27 @@ def _can_save_addends(chain: _Chain, call: BatchNormArguments, accesses: Accesse
     """Without bits, backward reads the bias and residual, which stock leaves writable."""
     if not nodes.needs_gradient(chain.members[-1]):
         return True
-    if accesses.writers_after(chain.place, call.bias, chain.residual):
+    residual = chain.addends[0] if len(chain.addends) == 1 else None  # A sum of them is ours.
+    if accesses.writers_after(chain.place, call.bias, residual):
         return False
-    if chain.residual is None or not accesses.is_seen_outside(chain.residual):
+    if residual is None or not accesses.is_seen_outside(residual):
         return True
     # A write after the graph has run is then an error already.
     return any(
         target(user) in (torch.conv2d, *nodes.OUR_BATCH_NORM)
-        and argument(user, 0, "input") is chain.residual
+        and argument(user, 0, "input") is residual
         and nodes.needs_gradient(user)
-        for user in chain.residual.users
+        for user in residual.users
     )
 
 
 def _replace_batch_norm(chain: _Chain, call: BatchNormArguments, accesses: Accesses) -> bool:
     name, slope = chain.activation
-    epilogue = (0.0, chain.residual, slope) if name == "prelu" else (slope, chain.residual)
+    residual = next(iter(chain.addends), None)
+    for other in chain.addends[1:]:
+        total = tensor(residual) + tensor(other)  # type: ignore[operator]
+        residual = nodes.insert(chain.place, total, operator.add, residual, other)
+    epilogue = (0.0, residual, slope) if name == "prelu" else (slope, residual)
     rest = *call[1:], name, *epilogue
     return _replace(chain, accesses, nodes.BATCH_NORM.default, call.input, *rest)
 

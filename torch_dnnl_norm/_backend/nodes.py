@@ -1,7 +1,6 @@
 """Reads the nodes of Dynamo's graph, in each of the ways that Python can spell them."""
 
 import math
-import operator
 from collections.abc import Callable
 from typing import NamedTuple, TypeGuard
 
@@ -12,12 +11,12 @@ from torch.fx.node import Argument, Target
 
 from .._batch_norm import ops
 from .._core import activations, torch_private
+from .._core.additions import addition
 from .._lrn.ops import PUBLIC as LRN
 
 BATCH_NORM, ACCEPTS = ops.PUBLIC, ops.ACCEPTS
 OUR_BATCH_NORM = (BATCH_NORM.default, BATCH_NORM)
 OUR_LRN = (LRN.default, LRN)
-_ADDS = (operator.add, operator.iadd, torch.add, "add", "add_")
 _DISTRUSTED = "dnnl_norm_distrusted"
 
 
@@ -79,11 +78,9 @@ def activation(node: Node) -> activations.Recognized | None:
 
 def addend(node: Node, operand: Node) -> Node | None:
     """What `node` adds to `operand`, if it is a plain add that overwrites nothing else."""
-    if target(node) not in _ADDS or len(node.args) != 2 or node.kwargs:
+    if (found := addition(target(node), node.args, node.kwargs)) is None:
         return None
-    left, right = node.args
-    overwrites_left = target(node) in (operator.iadd, "add_")
-    other = right if left is operand else None if overwrites_left else left
+    other = found.right if found.left is operand else None if found.in_place else found.left
     return other if isinstance(other, Node) and other is not operand else None
 
 
