@@ -93,6 +93,7 @@ fuzz-calls: build
 
 fuzz-programs: build
 	$(RUN) PYTHONPATH=tests python -m support.program_fuzzer --programs $(FUZZ_PROGRAMS)
+	$(RUN) PYTHONPATH=tests python -m support.recompute_fuzzer --programs $(FUZZ_PROGRAMS)
 
 test-huge: build
 	$(PYTEST) tests/proofs/test_huge.py

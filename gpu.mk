@@ -18,7 +18,7 @@ gpu-build:
 	$(GPU_CHECK) build
 
 gpu-test:
-	$(GPU_CHECK) kernels tests sync
+	$(GPU_CHECK) kernels tests sync recompute
 
 gpu-sanitize:
 	$(GPU_CHECK) memcheck racecheck

@@ -25,6 +25,8 @@ SUITES = {
     "memory": "memory.run",
     "process": "process.run",
     "penalty": "penalty.run",
+    "peers": "recomputing.run_peers",
+    "batches": "recomputing.run_batches",
     "sync": "sync.run",
     "gpu": "gpu.run",
 }
@@ -54,7 +56,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--seed", type=int, default=0, help="for the sweep")
     add("--default-allocator", action="store_true", help="leave glibc's malloc as users have it")
     add("--json", type=Path, help="save the figures here")
-    add("--chart", type=Path, help="draw the process suite here")
+    add("--chart", type=Path, help="draw the process or the peers suite here")
     return parser.parse_args()
 
 
@@ -95,7 +97,8 @@ def main() -> None:
     if args.chart:
         from . import chart
 
-        chart.draw(results["process"], args.chart)
+        draw = chart.draw_peers if "peers" in results else chart.draw
+        draw(results.get("peers") or results["process"], args.chart)
 
 
 if __name__ == "__main__":

@@ -29,3 +29,19 @@ def draw(results: dict, path: Path) -> None:
     figure.tight_layout(rect=(0, 0.06, 1, 1))
     path.parent.mkdir(parents=True, exist_ok=True)
     figure.savefig(path, dpi=100)
+
+
+def draw_peers(results: dict, path: Path) -> None:
+    """The peers suite: time against peak memory."""
+    figure, panels = plt.subplots(1, len(results), figsize=(7 * len(results), 4.4), squeeze=False)
+    for panel, (name, contenders) in zip(panels[0], results.items(), strict=True):
+        for label, own in contenders.items():
+            place = [own[key] / contenders["stock"][key] for key in ("peak", "seconds")]
+            kind = next((each for each in ("recompute", "convert") if each in label), "stock")
+            panel.scatter(*place, color=_COLOURS[kind.replace("convert", "converted")], zorder=2)
+            panel.annotate(label, place, xytext=(6, -3), textcoords="offset points", fontsize=8)
+        panel.set(xlabel="Peak memory (stock = 1)", ylabel="Step time (stock = 1)", xlim=(0, 1.15))
+        panel.set_title(name, fontsize=10)
+        panel.spines[["top", "right"]].set_visible(False)
+    figure.tight_layout()
+    figure.savefig(path, dpi=100)

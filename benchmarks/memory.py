@@ -46,33 +46,35 @@ def _step(forward: Callable[[], Tensor]) -> None:
     forward().backward()
 
 
+def measure(forwards: dict[str, Callable[[], Tensor]], args: Namespace) -> dict:
+    # Timing goes first, and leaves the parameters' gradients allocated, as in training.
+    seconds = timing.race({k: partial(_step, f) for k, f in forwards.items()}, args.rounds)
+    figures = {}
+    for variant, forward in forwards.items():
+        held, peak = allocations(forward, args.device)
+        figures[variant] = {"held": held, "peak": peak, "seconds": seconds[variant]}
+    return figures
+
+
+def print_figures(title: str, results: dict) -> None:
+    rows = [
+        [name, variant, own["held"] >> 20, own["peak"] >> 20, own["seconds"]]
+        + [value / figures["stock"][key] for key, value in own.items()]
+        for name, figures in results.items()
+        for variant, own in figures.items()
+    ]
+    absolute = "held, MiB", "peak, MiB", "step, s"
+    header = ["", "", *absolute, "held / stock", "peak / stock", "step / stock"]
+    timing.print_table(f"{title} Held is between forward and backward.", header, rows)
+
+
 def run(args: Namespace) -> dict:
     batch = 16 if args.device == "cpu" else 64
-    results, rows = {}, []
+    results = {}
     for name, model in zoo.models(args.only or MODELS):
         shape = (8 * batch, 3, 32, 32) if name == "resnet20" else (batch, 3, 224, 224)
-        forwards = variants(model.to(args.device), torch.randn(shape, device=args.device))
-        # Timing goes first, and leaves the parameters' gradients allocated, as in training.
-        seconds = timing.race({k: partial(_step, f) for k, f in forwards.items()}, args.rounds)
-        results[name] = figures = {}
-        for variant, forward in forwards.items():
-            held, peak = allocations(forward, args.device)
-            figures[variant] = {"held": held, "peak": peak, "seconds": seconds[variant]}
-            ratios = [value / figures["stock"][key] for key, value in figures[variant].items()]
-            rows.append([name, variant, held >> 20, peak >> 20, seconds[variant], *ratios])
-    timing.print_table(
-        f"Float32 forward and backward at batch {batch}, or {8 * batch} for resnet20. "
-        "Held is between forward and backward.",
-        [
-            "",
-            "",
-            "held, MiB",
-            "peak, MiB",
-            "step, s",
-            "held / stock",
-            "peak / stock",
-            "step / stock",
-        ],
-        rows,
-    )
+        x = torch.randn(shape, device=args.device)
+        results[name] = measure(variants(model.to(args.device), x), args)
+    title = f"Float32 forward and backward at batch {batch}, or {8 * batch} for resnet20."
+    print_figures(title, results)
     return results

@@ -36,11 +36,11 @@ CONTENDERS = {
 }
 _SHAPES = {"mobilenet_v2": (16, 224), "efficientnet_b0": (16, 224), "resnet20": (128, 32)}
 _USUAL_SHAPE = 8, 224
-_ALLOCATOR_SETTINGS = "MALLOC_", "GLIBC_TUNABLES", "LD_PRELOAD", "THP_MEM_", "DNNL_NORM_POOL"
+ALLOCATOR_SETTINGS = "MALLOC_", "GLIBC_TUNABLES", "LD_PRELOAD", "THP_MEM_", "DNNL_NORM_POOL"
 _STEPS, _STEADY_STEPS = 5, 3
 
 
-def _status(field: str) -> int:
+def status(field: str) -> int:
     return int(Path("/proc/self/status").read_text().split(f"{field}:")[1].split()[0]) << 10
 
 
@@ -68,16 +68,16 @@ def _train(name: str, layout: str, contender: str, rounds: int) -> dict[str, flo
         for n, s in ((2, 32), (batch, side))
     )
     step(tiny)  # So that the gradients and the libraries exist.
-    before = _status("VmRSS")
+    before = status("VmRSS")
     Path("/proc/self/clear_refs").write_text("5")  # Resets the high-water mark.
     steady = [step(x) for _ in range(_STEPS)][-_STEADY_STEPS:]
-    memory, faults = _status("VmHWM") - before, statistics.mean(count for _, count in steady)
+    memory, faults = status("VmHWM") - before, statistics.mean(count for _, count in steady)
     steady += [step(x) for _ in range(rounds - _STEADY_STEPS)]
     return {"process": memory, "faults": faults, "seconds": statistics.median(s for s, _ in steady)}
 
 
 def _in_new_process(name: str, layout: str, contender: str, rounds: int) -> dict[str, float]:
-    plain = {k: v for k, v in os.environ.items() if not k.startswith(_ALLOCATOR_SETTINGS)}
+    plain = {k: v for k, v in os.environ.items() if not k.startswith(ALLOCATOR_SETTINGS)}
     command = [sys.executable, "-m", __name__, name, layout, contender, str(rounds)]
     output = subprocess.check_output(command, env=plain | CONTENDERS[contender])
     return json.loads(output.splitlines()[-1])

@@ -7,6 +7,7 @@
 #include <torch/csrc/autograd/python_variable.h>
 
 #include "ops/batch_norm/public.h"
+#include "python/modules.h"
 
 namespace {
 
@@ -106,12 +107,16 @@ PyObject* accepts(PyObject*, PyObject* const* args, Py_ssize_t count) {
   END_HANDLE_TH_ERRORS
 }
 
-PyMethodDef methods[] = {
-    {"accepts", reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(accepts)), METH_FASTCALL,
-     nullptr},
-    {"batch_norm", reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(batch_norm)),
-     METH_FASTCALL, nullptr},
-    {}};
+PyMethodDef fast_method(const char* name,
+                        PyObject* (*function)(PyObject*, PyObject* const*, Py_ssize_t)) {
+  return {name, reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(function)), METH_FASTCALL};
+}
+
+PyMethodDef methods[] = {fast_method("accepts", accepts),
+                         fast_method("batch_norm", batch_norm),
+                         fast_method("members", dnnl_norm::modules::members),
+                         fast_method("is_as_expected", dnnl_norm::modules::is_as_expected),
+                         {}};
 
 PyModuleDef definition = {PyModuleDef_HEAD_INIT, "eager", nullptr, -1, methods};
 

@@ -1,6 +1,7 @@
 """Converted models train as stock ones do under Lightning, Accelerate and weight averaging."""
 
 import copy
+from unittest import mock
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ from torch.testing import assert_close
 from torch.utils.data import DataLoader, TensorDataset
 
 import torch_dnnl_norm as dn
+from torch_dnnl_norm._recompute.recipes import Call
 
 from support.blocks import ADD_RELU, RELU
 from support.model_checks import fused_calls, randomize
@@ -113,6 +115,18 @@ def trainer(lightning, tmp_path):
 
 @pytest.mark.filterwarnings("ignore::UserWarning:lightning")
 class TestLightning:
+    def test_recomputes_with_the_same_bits(self, classifier, trainer):
+        models, rebuilds = [dn.convert(classifier())], []
+        models.append(dn.convert(copy.deepcopy(models[0]), recompute=True))
+        for model in models:
+            with mock.patch.object(
+                Call, "__call__", autospec=True, side_effect=Call.__call__
+            ) as run:
+                trainer(max_epochs=1).fit(model, batches(torch.float32), batches(torch.float32))
+            rebuilds.append(run.call_count)
+        assert_close(*(model.state_dict() for model in models), rtol=0, atol=0)
+        assert rebuilds[0] == 0 and rebuilds[1] >= 4
+
     def test_fits_validates_and_resumes(self, classifier, trainer, tmp_path):
         def fit(model, epochs, resume=None):
             run = trainer(max_epochs=epochs, precision="64-true", accumulate_grad_batches=2)

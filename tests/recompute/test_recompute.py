@@ -4,7 +4,6 @@ import gc
 import threading
 import weakref
 from functools import partial
-from itertools import product
 
 import pytest
 import torch
@@ -56,7 +55,7 @@ class ResidualNet(Net):
 
     def normalize(self, x):
         h = self.first(x)
-        return self.norm(self.middle(h), h if self.kept else h + 1)
+        return self.norm(self.middle(h), h if self.kept else h.sin())
 
 
 @pytest.fixture
@@ -115,6 +114,8 @@ READERS = {
     "expanded": lambda net, y: y[:1].expand(5, -1, -1, -1).sin(),
     "detached": lambda net, y: net.last(y.detach()) + y,
     "another layer of ours": lambda net, y: net.last(net.norm(y)),
+    "scaled in place": lambda net, y: net.last(y.mul_(2)),
+    "saved by a change in place": lambda net, y: y.sigmoid_(),
     "one reader unused": lambda net, y: (y.cos(), y.sin())[1],
 }
 
@@ -125,10 +126,10 @@ def test_readers(x, reader):
 
 
 STORED = {
-    "changed": lambda net, y: net.last(y.mul_(2)),
+    "changed": lambda net, y: net.last(y.erf_()),
     "changed through a view": lambda net, y: (y[0].add_(1), net.last(y))[1],
     "changed through a detached alias": lambda net, y: (y.detach().add_(1), net.last(y))[1],
-    "saved by the change": lambda net, y: y.sigmoid_(),
+    "saved by the change": lambda net, y: y.exp_(),
     "another dtype": lambda net, y: y + y.view(torch.int32) * net.last.bias[0] * 1e-9,
 }
 
@@ -170,7 +171,7 @@ def test_shared_rebuild_ends_with_its_pass(x):
             seen.append(memory_of(ctx.saved_tensors[0]))
 
     with dn.recompute():
-        y = dn.BatchNorm2d(3, device=x.device)(x)
+        y = dn.BatchNorm2d(3, device=x.device)(x.requires_grad_())
         losses = Read.apply(y), Read.apply(y)
     losses[0].backward(retain_graph=True)
     assert seen[0]() is None
@@ -225,13 +226,15 @@ def test_block_inside_a_checkpoint(x, reentrant):
 
 
 def test_outer_hooks_get_each_stored_tensor_once(x):
-    shelves = []
+    shelves, sizes = [], []
 
     def hooks():
         shelves.append(shelf := [])
+        sizes.append(0)
 
         def pack(tensor):
             shelf.append(tensor.detach().clone())
+            sizes[-1] += tensor.nbytes
             return len(shelf) - 1
 
         def unpack(index):
@@ -241,8 +244,7 @@ def test_outer_hooks_get_each_stored_tensor_once(x):
         return saved_tensors_hooks(pack, unpack)
 
     compare(Net(), x, outside=hooks)
-    assert len(shelves[1]) == len(shelves[0]) - 1
-    assert all(tensor is None for tensor in shelves[1])
+    assert all(tensor is None for tensor in shelves[1]) and sizes[1] < sizes[0]
 
 
 def test_outer_hooks_that_change_the_layout(x):
@@ -263,14 +265,9 @@ def test_nested_blocks_act_as_one(x):
     compare(Net(dn.recompute()(lambda net, y: net.last(y))), x)
 
 
-@pytest.mark.parametrize(
-    ("name", "outside"),
-    [
-        *product(["input", "weight", "other", "result"], [contextlib.nullcontext, aliasing_hooks]),
-        *product(["output", "view"], [contextlib.nullcontext]),
-    ],
-)
-def test_changing_a_saved_tensor_raises(x, name, outside):
+@pytest.mark.parametrize("outside", [contextlib.nullcontext, aliasing_hooks])
+@pytest.mark.parametrize("name", ["input", "weight", "other", "result", "output", "view"])
+def test_changing_a_saved_tensor_raises_where_autograd_checks(x, name, outside):
     norm, other = dn.BatchNorm2d(3, activation="relu", device=x.device), torch.randn_like(x)
     with outside(), dn.recompute():
         y = norm(x)
@@ -278,7 +275,7 @@ def test_changing_a_saved_tensor_raises(x, name, outside):
     tensors = {"input": x, "output": y, "view": y[0], "weight": norm.weight, "other": other}
     tensors.get(name, result).detach().add_(1)
     del y, tensors
-    with pytest.raises(RuntimeError, match=MODIFIED):
+    with outside() if outside is aliasing_hooks else pytest.raises(RuntimeError, match=MODIFIED):
         result.sum().backward()
 
 
@@ -317,7 +314,7 @@ def test_nothing_leaks_in_100_steps(x, backward, outside):
             assert not any(memory() is not None for memory in memories)
             outputs.clear()
             block = dn._batch_norm.observer.current_observer()
-            assert not block.recipes and len(block.kept) == 1  # That one is `x`.
+            assert not block.known
     finally:
         gc.enable()
 
@@ -335,7 +332,7 @@ def test_block_is_per_thread_and_ends_on_an_error(x):
 
 
 def test_empty_batch_and_no_grad(x):
-    compare(Net(), x[:0])
+    compare(Net(), x[:0], rebuilt=None)
     net = Net().to(x.device).eval()
     for mode in (torch.no_grad, torch.inference_mode):
         with mode(), dn.recompute():
@@ -374,8 +371,9 @@ def test_compile(x, place, fullgraph):
     compile = partial(torch.compile, backend="aot_eager", fullgraph=fullgraph)
     expected = gradients(compiled := compile(net))
     if place == "outside":
+        actual = gradients(compiled, dn.recompute)
         with torch.compiler.set_stance("fail_on_recompile"):
-            actual = gradients(compiled, dn.recompute)
+            gradients(compiled, dn.recompute), gradients(compiled)
     else:
         actual = gradients(compile(inside if place == "inside" else dn.recompute()(net.forward)))
     torch.testing.assert_close(actual, expected, rtol=0, atol=0)
@@ -388,7 +386,7 @@ def test_compiled_reader_of_an_eager_layer(x):
 
 @pytest.mark.parametrize(
     ("name", "limit"),
-    [("mobilenet_v2", 0.42), ("efficientnet_b0", 0.5), ("densenet121", 0.6), ("resnet50", 0.87)],
+    [("mobilenet_v2", 0.25), ("efficientnet_b0", 0.27), ("densenet121", 0.27), ("resnet50", 0.6)],
 )
 def test_memory_of_whole_models(device, name, limit):
     pytest.importorskip("torchvision")
@@ -398,7 +396,7 @@ def test_memory_of_whole_models(device, name, limit):
     ((_, model),) = zoo.models([name])
     forwards = variants(model.to(device), torch.randn(2, 3, 96, 96, device=device))
     stock, ours = (allocations(forwards[key], device)[0] for key in ("stock", "recompute"))
-    assert 0.2 * stock < ours <= limit * stock
+    assert 0.1 * stock < ours <= limit * stock
 
 
 @pytest.mark.parametrize("name", ["efficientnet_b0", "resnet18"])

@@ -6,9 +6,10 @@ A rewrite needs proof that it keeps the program's meaning, from what `effects` k
 from collections.abc import Callable, Iterator, Sequence
 
 import torch
-from torch.fx import GraphModule
+from torch.fx import Graph, GraphModule
 
 from .._core import library, routing, torch_private
+from .._recompute import MARKER
 from . import effects, nodes, registration
 from .fusion import fuse
 from .layout import inductor_options, pool_channels_last, prefer_channels_last
@@ -48,6 +49,7 @@ def rewrite(module: GraphModule, choose_layout: bool = True) -> None:
         return
     effects.distrust_reshaped(every_node)
     for part in dict.fromkeys(_regions(module)):
+        _gather_markers(part.graph)
         fuse(part.graph)
         if not any(map(nodes.is_ours, part.graph.nodes)):
             continue
@@ -56,6 +58,17 @@ def rewrite(module: GraphModule, choose_layout: bool = True) -> None:
         pool_channels_last(part.graph)
         part.graph.lint()
         part.recompile()
+
+
+def _gather_markers(graph: Graph) -> None:
+    """One at the start says all that a recompute block's do, and comes between no two calls."""
+    markers = graph.find_nodes(op="call_function", target=MARKER)
+    for marker in markers[1:]:
+        graph.erase_node(marker)
+    if markers:
+        first = next(node for node in graph.nodes if node.op != "placeholder")
+        if first is not markers[0]:
+            first.prepend(markers[0])
 
 
 def _regions(module: GraphModule) -> Iterator[GraphModule]:

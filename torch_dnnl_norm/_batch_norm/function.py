@@ -84,6 +84,7 @@ def _normalize(
     transform = ops.Transform(weight, bias, eps, epilogue, mask)
     if observer is None and (torch.compiler.is_compiling() or not (inplace or exact_hooks)):
         return ops.batch_norm(input, state, transform)
+    inplace = inplace and observer is None  # It may rebuild something from the input.
     output, stats = ops.batch_norm_eager(
         input, state, transform, inplace=inplace, exact_hooks=exact_hooks
     )

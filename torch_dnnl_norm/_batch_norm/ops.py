@@ -11,6 +11,9 @@ from .._core.routing import uses_kernels
 from .arguments import Epilogue, State
 
 PUBLIC, ACCEPTS = ops.batch_norm, ops._batch_norm_accepts.default
+# In a traced graph: the calls that give the output and then the stats, and one that takes those.
+FORWARDS = ops._batch_norm_forward.default, ops._batch_norm_update.default
+APPLY = ops._batch_norm_apply.default
 
 
 class Transform(NamedTuple):

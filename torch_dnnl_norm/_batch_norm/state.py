@@ -1,17 +1,17 @@
 """A layer's mode, counter and momentum: what they mean for one call, by stock's rules."""
 
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from .._core import torch_private
+from .._core.library import plain_members
 from .._core.torch_private import BatchNormBase
 from .arguments import State
 
-_TENSORS = ("running_mean", "running_var", "num_batches_tracked", "weight", "bias")
+_MEMBERS = "running_mean", "running_var", "num_batches_tracked", "weight", "bias", "momentum"
 # What `freeze` leaves on a layer: the names of the parameters that required gradients before.
 FROZEN_PARAMETERS = "_frozen_parameters"
 
@@ -22,8 +22,8 @@ def is_frozen(layer: torch.nn.Module) -> bool:
 
 def state_of(layer: BatchNormBase, training: bool) -> State:
     """`training` is the layer's mode, or False if its statistics are frozen."""
-    mean, var, counter, weight, bias = _tensors_of(layer)
-    momentum = layer.momentum
+    found = None if is_dynamo_compiling() else plain_members(layer, _MEMBERS)
+    mean, var, counter, weight, bias, momentum = found or [getattr(layer, n) for n in _MEMBERS]
     if not training:
         training, counter = mean is None and var is None, None
     elif not layer.track_running_stats:
@@ -31,24 +31,6 @@ def state_of(layer: BatchNormBase, training: bool) -> State:
     if momentum is None and (counter is None or mean is None):
         momentum = 0.0
     return State(mean, var, weight, bias, training, momentum, layer.eps, counter)
-
-
-def _tensors_of(layer: BatchNormBase) -> tuple[Any, ...]:
-    if not is_dynamo_compiling() and torch_private.has_plain_members(type(layer), _TENSORS):
-        own = layer.__dict__
-        try:
-            buffers, parameters = own[torch_private.BUFFERS], own[torch_private.PARAMETERS]
-            if own.keys().isdisjoint(_TENSORS):
-                statistics = buffers["running_mean"], buffers["running_var"]
-                return (
-                    *statistics,
-                    buffers["num_batches_tracked"],
-                    parameters["weight"],
-                    parameters["bias"],
-                )
-        except KeyError:  # A tool has moved one of them.
-            pass
-    return tuple(getattr(layer, name) for name in _TENSORS)
 
 
 def cumulative_momentum(counter: Tensor) -> Tensor:

@@ -26,6 +26,8 @@ class Conversion(Derivation):
 
     def stored(self, module: nn.Module, reduced: Reduced) -> Reduced:
         stock = stock_class(module)
+        if self.recompute:
+            return Reduced(rebuild, (stock, self.entries, True), reduced.state)
         is_usual = self.entries == _methods(stock, ["forward"])
         return Reduced(rebuild, (stock,) if is_usual else (stock, self.entries), reduced.state)
 
@@ -46,7 +48,9 @@ def set_conversion(module: nn.Module, conversion: Conversion | None) -> None:
     change_setting(module, Conversion, conversion)
 
 
-def rebuild(stock: type, entries: tuple[str, ...] | None = None) -> nn.Module:
+def rebuild(
+    stock: type, entries: tuple[str, ...] | None = None, recompute: bool = False
+) -> nn.Module:
     """An empty converted module for pickle to fill.
 
     Saved models name this function, so it must go on taking these arguments.
@@ -54,7 +58,8 @@ def rebuild(stock: type, entries: tuple[str, ...] | None = None) -> nn.Module:
     if not (isinstance(stock, type) and issubclass(stock, nn.Module)):
         raise TypeError(f"expected a subclass of nn.Module, but got {stock!r}")
     module = object.__new__(stock)
-    set_conversion(module, Conversion(_methods(stock, ["forward"] if entries is None else entries)))
+    entries = _methods(stock, ["forward"] if entries is None else entries)
+    set_conversion(module, Conversion(entries, bool(recompute)))
     # torch.load(weights_only=True) fills only allowed classes. A stand-in is as safe as its stock.
     if type(module) is not stock and stock in torch.serialization.get_safe_globals():
         torch.serialization.add_safe_globals([(type(module), f"{__name__}.{id(type(module))}")])

@@ -1,14 +1,17 @@
 """The methods through which other code enters a converted module's derived code."""
 
+import contextlib
 import inspect
 from types import CodeType, FunctionType
 from typing import Any
 
+import torch
 from torch import nn
 from torch.fx import Proxy
 
 from .._core import pool
 from .._core.torch_private import has_old_style_hooks
+from .._recompute import recompute
 from .fx import trace_leaf
 from .running.callees import Derivation, register_entry
 from .running.purity import place_of_method
@@ -37,7 +40,8 @@ def _make_entry(name: str) -> FunctionType:
                 return method(self, *args, **kwargs)
         if args and isinstance(args[0], Proxy) and (leaf := trace_leaf(self, args[0])) is not None:
             return leaf
-        with pool.scope(self):
+        recomputes = derivation is not None and derivation.recompute and torch.is_grad_enabled()
+        with pool.scope(self), recompute() if recomputes else contextlib.nullcontext():
             if derivation is None or name not in derivation.entries or (run := start_run()) is None:
                 return method(self, *args, **kwargs)
             try:

@@ -23,7 +23,9 @@ _Model = TypeVar("_Model", bound=nn.Module)
 OUR_LAYERS = (FusedBatchNorm, LocalResponseNorm)
 
 
-def convert(model: _Model, *, fuse: bool = True, portable: bool = False) -> _Model:
+def convert(
+    model: _Model, *, fuse: bool = True, portable: bool = False, recompute: bool = False
+) -> _Model:
     """Runs `model`'s BatchNorm and LRN layers on our kernels, fused with what follows them.
 
     Changes the model in place and returns it. Its modules, parameters and buffers stay the same
@@ -32,15 +34,17 @@ def convert(model: _Model, *, fuse: bool = True, portable: bool = False) -> _Mod
     Args:
         fuse: If False, only the norm layers change, and each runs alone.
         portable: If True, pickles of the model hold stock classes, and load without this package.
+        recompute: If True, every call that records gradients runs as inside :func:`recompute`.
     """
     check_flag("fuse", fuse)
     check_flag("portable", portable)
+    check_flag("recompute", recompute)
     check_model(model)
     before = {module: (Conversion.of(module), type(module)) for module in model.modules()}
     try:
         revert(model)
-        for module, entries in _plan(model, fuse):
-            set_conversion(module, Conversion(entries, portable))
+        for module, entries in _plan(model, fuse, recompute):
+            set_conversion(module, Conversion(entries, recompute, portable))
     except BaseException:
         for module, (conversion, cls) in before.items():
             set_conversion(module, conversion)
@@ -58,16 +62,22 @@ def revert(model: _Model) -> _Model:
     return model
 
 
-def _plan(model: nn.Module, fuse: bool) -> Iterator[tuple[nn.Module, tuple[str, ...]]]:
+def _plan(
+    model: nn.Module, fuse: bool, recompute: bool
+) -> Iterator[tuple[nn.Module, tuple[str, ...]]]:
     """Each module and its entries. Later ones are chosen with the earlier ones converted."""
     layers = [module for module in model.modules() if is_norm(module)]
     for layer in layers:
         if stand_in(stock := stock_class(layer), SyncBatchNorm) is not stock:
             yield layer, ("forward",)
     called: set[nn.Module] = set()
-    for parent in _parents_of_norms(model, set(), set()) if fuse else ():
+    parents = list(_parents_of_norms(model, set(), set())) if fuse or recompute else []
+    if recompute and model not in parents and Conversion.of(model) is None:
+        parents.append(model)
+    # Even without entries, each opens the pool and the block for all that it calls.
+    for parent in parents:
         if can_be_converted(stock := stock_class(parent)):
-            entries = _choose_entries(parent, called)
+            entries = _choose_entries(parent, called) if fuse else ()
             if entries or describe(stock.forward).may_derive:
                 yield parent, entries
     for layer in layers:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from . import operator_cache
+from . import operator_cache, torch_private
 
 _FOLDER = Path(__file__).parents[1] / "_lib"
 _CPU_ISAS = ("default", "avx2", "avx512")
@@ -81,13 +81,13 @@ def _use_cuda_kernels() -> str | None:
     return None
 
 
-def _load_short_cut(name: str) -> Callable[..., Any]:
+def load_short_cut(name: str, *first: Any) -> Callable[..., Any]:
     """A function in csrc/python. A build without Python's headers lacks it, and declines all."""
     if not hasattr(_operators, "PyInit_eager"):
         return lambda *arguments: None
     spec = importlib.util.spec_from_file_location(f"{__package__}.eager", _operators._name)
     assert spec is not None
-    return functools.partial(getattr(importlib.util.module_from_spec(spec), name), VERDICTS)
+    return functools.partial(getattr(importlib.util.module_from_spec(spec), name), *first)
 
 
 def info() -> Info:
@@ -108,4 +108,7 @@ ops = torch.ops.dnnl_norm
 # Whether the kernels serve each device that has been used, by its index. devices.py fills it in.
 CPU_INDEX = -1
 VERDICTS = {CPU_INDEX: True}
-short_cut, short_check = _load_short_cut("batch_norm"), _load_short_cut("accepts")
+short_cut, short_check = load_short_cut("batch_norm", VERDICTS), load_short_cut("accepts", VERDICTS)
+# Takes a module and names. Gives those attributes, ten times as quickly as `__getattr__`.
+# None if reading them might run any of the program's code.
+plain_members = load_short_cut("members", torch.nn.Module.__getattr__, torch_private.TABLES)

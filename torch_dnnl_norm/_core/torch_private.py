@@ -27,6 +27,7 @@ _NAMES = {
     "without_dispatch_modes": ("torch.utils._python_dispatch:_disable_current_modes", "convert"),
     "nn_builtins": ("torch._C:_nn", "convert"),
     "dispatch_modes": ("torch._C:_len_torch_dispatch_stack", "convert"),
+    "without_function_modes": ("torch._C:DisableTorchFunction", "convert"),
     "function_modes": ("torch.overrides:_get_current_function_mode_stack", "convert"),
     "DefaultDeviceMode": ("torch.utils._device:DeviceContext", "convert"),
     "innermost_saved_hooks": ("torch._C:_autograd._top_saved_tensors_default_hooks", "recompute"),
@@ -34,6 +35,10 @@ _NAMES = {
     "current_backward_pass": ("torch._C:_current_graph_task_id", "recompute and guards"),
     "after_backward": ("torch.autograd:Variable._execution_engine.queue_callback", "recompute"),
     "keeps_graph": ("torch._C:_autograd._get_current_graph_task_keep_graph", "SyncBatchNorm"),
+    "is_dense": ("torch:ops.aten.is_non_overlapping_and_dense.default", "recompute"),
+    "aot_config": ("torch._functorch.config", "recompute"),
+    "tracing_context": ("torch._guards:TracingContext.try_get", "recompute"),
+    "proxy_mode": ("torch.fx.experimental.proxy_tensor:get_proxy_mode", "recompute"),
     "has_storage": ("torch._C:_has_storage", "recompute"),
     "is_profiling": ("torch._C:_autograd._profiler_enabled", "benchmark"),
     "traceable_assert": ("torch:_assert", "torch.fx"),
@@ -91,7 +96,10 @@ def version_of(tensor: Tensor) -> int:
 
 
 CALL, REPLICATE = "_call_impl", "_replicate_for_data_parallel"
+COMPILED_CALL = "_compiled_call_impl"
 _EVERYWHERE = nn.modules.module
+HOOKS = "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"
+GLOBAL_HOOKS = tuple(getattr(_EVERYWHERE, f"_global{name}") for name in HOOKS)
 
 
 def is_hooked(module: nn.Module) -> bool:
@@ -123,22 +131,8 @@ def call_methods(cls: type[nn.Module]) -> tuple[object, object]:
     return cls.__call__, cls._call_impl
 
 
-@constant_when_traced
-def has_plain_members(cls: Any, names: tuple[str, ...]) -> bool:
-    """Whether nn.Module's own `__getattr__` is what finds these attributes.
-
-    A cache would miss later patches, and keep alive the classes that tools make for one module.
-    """
-    for base in cls.__mro__[:-1]:
-        if not base.__dict__.keys().isdisjoint(names):
-            return False
-    is_stock = getattr(cls, "__getattr__", None) is _MODULE_GETATTR
-    return is_stock and cls.__getattribute__ is object.__getattribute__
-
-
-_MODULE_GETATTR = nn.Module.__getattr__
-# Where `__getattr__` looks, after a failed lookup that takes ten times as long.
-CHILDREN, PARAMETERS, BUFFERS = "_modules", "_parameters", "_buffers"
+BUFFERS = "_buffers"
+TABLES = "_parameters", BUFFERS, "_modules"  # Where `__getattr__` looks, in order.
 CONVOLVE = "_conv_forward"
 
 
@@ -180,7 +174,34 @@ def shares_memory(tensor: Tensor, buffer: Tensor) -> bool:
         return True
     if torch.compiler.is_dynamo_compiling():  # It cannot trace storages.
         return tensor is buffer or tensor._base is buffer
-    return tensor.untyped_storage() is buffer.untyped_storage()
+    return torch._C._is_alias_of(tensor, buffer)  # type: ignore[attr-defined]
+
+
+def base_of(tensor: Tensor) -> Tensor:
+    """What `tensor` is a view of, or itself."""
+    return tensor if tensor._base is None else tensor._base
+
+
+def tensors_on(storage: torch.UntypedStorage) -> int:
+    """How many tensors and views share `storage`."""
+    return torch._C._storage_Use_Count(storage._cdata) - 1
+
+
+def argument_names(overload: Any) -> list[str]:
+    return [argument.name for argument in overload._schema.arguments]
+
+
+def written_arguments(function: Any) -> list[int | str] | None:
+    """The places and names of those that an operator writes. None for any other function."""
+    if isinstance(function, torch._ops.OpOverloadPacket):
+        schemas = list(function._schemas.values())
+    elif isinstance(function, torch._ops.OpOverload):
+        schemas = [function._schema]
+    else:
+        return None
+    arguments = (each for schema in schemas for each in enumerate(schema.arguments))
+    written = [(i, a) for i, a in arguments if a.alias_info and a.alias_info.is_write]
+    return [place for index, argument in written for place in (index, argument.name)]
 
 
 def in_forward_mode_ad() -> bool:

@@ -1,5 +1,6 @@
-"""Training in less memory: BatchNorm's outputs are rebuilt in backward."""
+"""Training in less memory: the results of cheap operators are rebuilt in backward."""
 
 from .block import recompute
+from .compiling import MARKER, Marking
 
-__all__ = ["recompute"]
+__all__ = ["MARKER", "Marking", "recompute"]

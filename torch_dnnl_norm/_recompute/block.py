@@ -1,87 +1,55 @@
-"""The recompute block, and the hook through which autograd saves tensors within it."""
+"""The recompute block."""
 
 import contextlib
-import weakref
 from collections.abc import Iterator
-from typing import Any
 
 import torch
-from torch import Tensor
 from torch.compiler import is_dynamo_compiling
-from torch.utils.weak import WeakTensorKeyDictionary
 
-from .._batch_norm.observer import Observer, current_observer
-from .._batch_norm.ops import Transform
+from .._batch_norm.observer import current_observer
 from .._core import pool, torch_private
-from .recipes import Rebuilt, Recipe
-from .saved import Delegated, Hooks, Saved, Stored, is_plain
+from .._core.checks import check_flag
+from .._core.routing import is_transformed
+from .compiling import marking
+from .packing import Packer, Slot
+from .watching import Watching
 
 
-def recompute() -> contextlib.AbstractContextManager[None]:
-    """Within this block, our BatchNorm layers' outputs are rebuilt in backward, not kept for it.
+def recompute(*, convolutions: bool = True) -> contextlib.AbstractContextManager[None]:
+    """Within this block, cheap results are rebuilt in backward, and not kept for it.
 
-    Outputs, gradients and running statistics are the same bits as without it. Only the forward
-    pass needs to be in the block, which applies to the thread that entered it. It does nothing to
-    code that ``torch.compile`` has compiled.
+    Those are the results of our norms, and of adds, products, concatenations, activations, average
+    pooling, upsampling, padding and casts. Outputs, gradients and running statistics are the same
+    bits as without it. Only the forward pass needs to be in the block, which applies to the thread
+    that entered it, and to code that ``torch.compile`` compiles.
+
+    Args:
+        convolutions: If True, also rebuilds the convolutions and linear layers that enlarge their
+            input at little cost. False is quicker, and holds more.
     """
-    # Dynamo can resume after a graph break in a nullcontext, and not in a generator.
-    return contextlib.nullcontext() if is_dynamo_compiling() else _block()
+    check_flag("convolutions", convolutions)
+    # Dynamo can resume after a graph break in a mode, and not in a generator.
+    return marking(convolutions) if is_dynamo_compiling() else _block(convolutions)
 
 
 @contextlib.contextmanager
-def _block() -> Iterator[None]:
-    if (
-        is_dynamo_compiling()
-        or current_observer() is not None
-        or not torch_private.allows_saved_hooks()  # As under torch.func.grad.
-    ):
+def _block(convolutions: bool) -> Iterator[None]:
+    if is_dynamo_compiling():
+        with marking(convolutions):
+            yield
+        return
+    if current_observer() is not None or is_transformed() or not torch_private.allows_saved_hooks():
         yield
         return
-    packer = Packer(torch_private.innermost_saved_hooks(False))
-    with pool.scope(), torch.autograd.graph.saved_tensors_hooks(packer, _unpack):
-        yield
-
-
-@torch_private.never_traced
-def _unpack(saved: Saved | Rebuilt) -> Tensor:
-    return saved.unpack()
-
-
-class Packer(Observer):
-    """The pack hook of one block. It keeps no activation alive: only autograd's nodes do."""
-
-    def __init__(self, outer: Hooks | None) -> None:
-        super().__init__()
-        torch_private.hide_from_checkpointing(self, outer)
-        self.outer = outer
-        self.recipes: weakref.WeakKeyDictionary[Any, Recipe] = weakref.WeakKeyDictionary()
-        self.kept = WeakTensorKeyDictionary()  # To weak references to a Saved.
-
-    @torch_private.never_traced
-    def __call__(self, tensor: Tensor) -> Saved | Rebuilt:
-        plain = is_plain(tensor)
-        if plain and (recipe := self.recipes.get(tensor.untyped_storage())) is not None:
-            sources = recipe.sources_for(tensor)
-            if sources is not None:
-                return Rebuilt(tensor, recipe, sources)
-        saved = Stored(tensor) if self.outer is None else Delegated(tensor, self.outer)
-        if plain and tensor.dim() >= 2 and type(tensor) is Tensor:
-            self.kept[tensor] = weakref.ref(saved)
-        return saved
-
-    @torch_private.never_traced
-    def offer(self, output: Tensor, input: Tensor, stats: Tensor, transform: Transform) -> None:
-        """Notes how `output` was made, if what it was made from is kept for backward anyway.
-
-        A rebuilt tensor does not count as kept, so one rebuild never leads to another.
-        """
-        if not (output.requires_grad and is_plain(output)):
-            return
-        sources, residual = [], transform.epilogue.residual
-        for tensor in (input,) if residual is None else (input, residual):
-            reference = self.kept.get(tensor)
-            saved = reference and reference()
-            if saved is None or saved.changed():
-                return
-            sources.append(reference)
-        self.recipes[output.untyped_storage()] = Recipe(output, sources, stats, transform)
+    outer = torch_private.innermost_saved_hooks(False)
+    if outer is not None and torch_private.checkpoint_of(outer[0]) is not None:
+        yield  # It keeps nothing as it is.
+        return
+    packer = Packer(outer)
+    hooks = torch.autograd.graph.saved_tensors_hooks(packer, Slot.unpack)
+    with pool.scope():
+        try:
+            with hooks, Watching(convolutions, packer):
+                yield
+        finally:
+            packer.end()

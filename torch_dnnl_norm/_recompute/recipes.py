@@ -1,93 +1,121 @@
-"""Saves a BatchNorm output for backward as the recipe that rebuilds it."""
+"""A call that has been recorded, so that backward can make it again with the same bits."""
 
-import weakref
-from typing import Any
+import contextlib
+from collections.abc import Iterator
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.backends import cuda, cudnn, mkldnn
 
 from .._batch_norm import ops
 from .._batch_norm.arguments import Epilogue
-from .._core import torch_private
-from .saved import Saved, Stored, Watch
+
+_PRECISIONS = (mkldnn, "conv"), (mkldnn, "matmul"), (cudnn, "conv"), (cuda, "matmul")
+# What chooses a convolution's algorithm and precision, for the whole process.
+_FLAGS = (
+    *((mkldnn, "enabled"), (cudnn, "enabled"), (cudnn, "benchmark"), (cudnn, "deterministic")),
+    *((getattr(backend, name), "fp32_precision") for backend, name in _PRECISIONS),
+)
 
 
-class Recipe:
-    """The arguments of the apply phase that gave one output."""
+class Conditions(NamedTuple):
+    """What a stock operator's bits depend on, beside its arguments."""
 
-    def __init__(
-        self,
-        output: Tensor,
-        sources: list[weakref.ref[Saved]],
-        stats: Tensor,
-        transform: ops.Transform,
-    ) -> None:
-        self.watch, self.dtype, self.strides = Watch(output), output.dtype, output.stride()
-        self.sources, self.stats = sources, stats
-        # Copies, since changing the bias before backward is legal.
-        self.weight, self.bias = (
-            None if t is None else t.detach().flatten().clone() for t in transform[:2]
-        )
-        self.mask = None if transform.mask is None else transform.mask.clone()
-        self.eps, (_, self.activation, self.slope) = transform.eps, transform.epilogue
-        if isinstance(self.slope, Tensor):
-            self.slope = self.slope.detach().flatten().clone()
-        self.readers = 0
-        # For each running backward pass and stream: the output, and how many have yet to read it.
-        self.shared: dict[Any, tuple[Tensor, int]] = {}
+    device_type: str
+    autocast: torch.dtype | None
+    threads: int
+    flags: tuple[Any, ...]
 
-    def sources_for(self, view: Tensor) -> list[Any] | None:
-        """The input and residual, if they still give the values that `view` has now."""
-        sources = [reference() for reference in self.sources]
-        stale = (
-            view.dtype != self.dtype
-            or torch_private.version_of(view) != self.watch.version
-            or self.watch.changed()
-            or any(source is None or source.changed() for source in sources)
-        )
-        return None if stale else sources
+    @classmethod
+    def now(cls, device_type: str, convolves: bool) -> "Conditions":
+        is_cast = torch.is_autocast_enabled(device_type)
+        dtype = torch.get_autocast_dtype(device_type) if is_cast else None
+        flags = tuple(getattr(*each) for each in _FLAGS) if convolves else ()
+        return cls(device_type, dtype, torch.get_num_threads(), flags)
 
-    def output(self, sources: list[Saved]) -> Tensor:
-        """Rebuilds once for all readers, of which a loop over slices can make thousands."""
-        task = torch_private.current_backward_pass()
-        if self.readers == 1 or task == -1:
-            return self._apply(sources)
-        device = self.watch.alias.device
-        key = task, torch.cuda.current_stream(device) if device.type == "cuda" else None
-        output, waiting = self.shared.pop(key, (None, self.readers))
-        if output is None:
-            output = self._apply(sources)
-            # Some readers may have no part in this pass.
-            forget = weakref.WeakMethod(self._forget)
-            torch_private.after_backward(lambda: (method := forget()) and method(key))
-        if waiting > 1:
-            self.shared[key] = output, waiting - 1
-        return output
-
-    def _forget(self, key: Any) -> None:
-        self.shared.pop(key, None)
-
-    def _apply(self, sources: list[Saved]) -> Tensor:
-        input, *addend = (source.borrow().detach() for source in sources)
-        residual = addend[0].to(self.dtype) if addend else None
-        epilogue = Epilogue(residual, self.activation, self.slope)
-        transform = ops.Transform(self.weight, self.bias, self.eps, epilogue, self.mask)
-        relaid = input.stride() != self.strides  # By an outer hook.
-        into = input.new_empty_strided(input.shape, self.strides) if relaid else None
-        mean, variance = self.stats.unbind()
-        return ops.forward(input, mean, variance, transform, for_backward=False, into=into).output
+    @contextlib.contextmanager
+    def restored(self) -> Iterator[None]:
+        """Sets only what differs, which is seldom anything but autocast."""
+        now = self.now(self.device_type, bool(self.flags))
+        with contextlib.ExitStack() as stack:
+            if self.autocast or now.autocast:
+                enabled = self.autocast is not None
+                stack.enter_context(torch.autocast(self.device_type, self.autocast, enabled, False))
+            if self.threads != now.threads:
+                stack.callback(torch.set_num_threads, now.threads)
+                torch.set_num_threads(self.threads)
+            for flag, then, current in zip(_FLAGS, self.flags, now.flags, strict=False):
+                if then != current:
+                    stack.callback(setattr, *flag, current)
+                    setattr(*flag, then)
+            yield
 
 
-class Rebuilt:
-    """Stands for an output, or a view of one, in the node that saved it."""
+class Call:
+    """A call whose tensors have been taken out. They are listed in `tensors` for its recorder."""
 
-    def __init__(self, view: Tensor, recipe: Recipe, sources: list[Saved]) -> None:
-        self.geometry = view.shape, view.stride(), view.storage_offset()
-        self.recipe, self.sources = recipe, sources
-        recipe.readers += 1
+    conditions: Conditions | None = None
+    is_in_place = False
 
-    def unpack(self) -> Tensor:
-        # Outer hooks may exist to make such a change legal, and a rebuild is right regardless.
-        if self.recipe.watch.changed() and isinstance(self.sources[0], Stored):
-            raise self.recipe.watch.error()
-        return self.recipe.output(self.sources).as_strided(*self.geometry)
+    def __init__(self, function: Any, args: Any, kwargs: dict[str, Any], tensors: list[Tensor]):
+        self.function, self.names = function, tuple(kwargs)
+        self.arguments = [list(v) if type(v) is list else v for v in (*args, *kwargs.values())]
+        self.places: list[tuple[int, int | None]] = []
+        for index, value in enumerate(self.arguments):
+            if isinstance(value, Tensor):
+                tensors.append(value)
+                self.arguments[index] = None
+                self.places.append((index, None))
+            elif type(value) in (list, tuple) and value and isinstance(value[0], Tensor):
+                tensors += value
+                self.arguments[index] = [None] * len(value)
+                self.places += [(index, place) for place in range(len(value))]
+        self.recorded = [getattr(tensor, "requires_grad", False) for tensor in tensors]
+
+    def __call__(self, tensors: list[Tensor]) -> Tensor:
+        if self.is_in_place:
+            tensors[0] = tensors[0].clone()
+        if self.conditions is None:
+            return self._run(tensors)
+        with self.conditions.restored():
+            if not self.conditions.flags:
+                return self._run(tensors)
+            # A convolution picks its algorithm by whether it is recorded.
+            tensors = [
+                t.detach().requires_grad_(r) for t, r in zip(tensors, self.recorded, strict=True)
+            ]
+            with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(_drop, _drop):
+                return self._run(tensors).detach()
+
+    def _run(self, tensors: list[Tensor]) -> Tensor:
+        values = [list(value) if type(value) is list else value for value in self.arguments]
+        for (index, place), tensor in zip(self.places, tensors, strict=True):
+            if place is None:
+                values[index] = tensor
+            else:
+                values[index][place] = tensor
+        count = len(values) - len(self.names)
+        return self.function(*values[:count], **dict(zip(self.names, values[count:], strict=True)))
+
+
+def _drop(_: Any) -> Any:
+    return None
+
+
+def call_of_norm(
+    input: Tensor, stats: Tensor, transform: ops.Transform, tensors: list[Tensor]
+) -> Call:
+    weight, bias, eps, epilogue, mask = transform
+    return Call(
+        partial(_apply_norm, stats), (input, *epilogue, weight, bias, eps, mask), {}, tensors
+    )
+
+
+def _apply_norm(stats: Tensor, input: Tensor, residual: Tensor | None, *rest: Any) -> Tensor:
+    activation, slope, *vectors, eps, mask = rest
+    residual = None if residual is None else residual.to(input.dtype)
+    weight, bias, slope = (v.flatten() if isinstance(v, Tensor) else v for v in (*vectors, slope))
+    transform = ops.Transform(weight, bias, eps, Epilogue(residual, activation, slope), mask)
+    return ops.forward(input, stats[0], stats[1], transform, for_backward=False).output

@@ -1,7 +1,6 @@
 """Tensors held for backward by our hooks, which must redo autograd's check for in-place changes."""
 
 import abc
-import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -11,13 +10,14 @@ from torch import Tensor
 from .._core import torch_private
 from .._core.torch_private import version_of
 
+_PLAIN = Tensor, torch.nn.Parameter
 Hooks = tuple[Callable[[Tensor], Any], Callable[[Any], Tensor]]
 
 
-def is_plain(tensor: Tensor) -> bool:
+def is_plain(tensor: Any) -> bool:
     """Whether `tensor` is no more than a strided view of its storage."""
     return (
-        type(tensor) in (Tensor, torch.nn.Parameter)
+        type(tensor) in _PLAIN
         and tensor.layout is torch.strided
         and (tensor.is_cpu or tensor.is_cuda)
         and not (tensor.is_nested or tensor.is_neg())
@@ -85,30 +85,22 @@ class Stored(Saved):
 
 
 class Delegated(Saved):
-    """Handed to the hooks that were in force outside ours."""
+    """Handed to the hooks that were in force outside ours. Autograd checks nothing under hooks."""
 
     def __init__(self, tensor: Tensor, hooks: Hooks) -> None:
         pack, self.load = hooks
         self.packed = pack(tensor)
         self.loaded: Tensor | None = None
         self.watch = Watch(tensor) if is_plain(tensor) else None
-        self.storage = weakref.ref(tensor.untyped_storage()) if self.watch else None
 
     def changed(self) -> bool:
         return self.watch is not None and self.watch.changed()
 
     def borrow(self) -> Tensor:
-        # Held until its node takes it: some hooks, such as checkpointing's, unpack only once.
+        # Held until its node takes it: some hooks unpack only once.
         self.loaded = tensor = self.unpack()
         return tensor
 
     def unpack(self) -> Tensor:
-        changed = self.changed()
         tensor, self.loaded = self.loaded, None
-        if tensor is None:
-            tensor = self.load(self.packed)
-        # A change does no harm if the hooks kept a copy.
-        if changed and self.watch and self.storage and is_plain(tensor):  # noqa: SIM102
-            if tensor.untyped_storage() is self.storage():
-                raise self.watch.error()
-        return tensor
+        return self.load(self.packed) if tensor is None else tensor

@@ -11,7 +11,7 @@ from torch import nn
 
 from ..._core.activations import Activation
 from ..deriving import derive
-from ..running.executors import Args, Executor, Kwargs, Prepared
+from ..running.executors import Args, Executor, Kwargs, Prepared, TracedExecutor
 from ..running.norms import WRITTEN_OUT, Kind
 from ..running.purity import SCALARS, TENSORS, is_plain_attribute, is_plain_container
 from ..running.run import Run
@@ -78,6 +78,7 @@ class DryRun(Executor):
     """
 
     tensors = (*TENSORS, type(UNKNOWN))
+    untouched_forward = None
 
     def __init__(self, *, planning: bool) -> None:
         self.planning, self.run = planning, Run(self)
@@ -160,6 +161,8 @@ class DryRun(Executor):
             return UNKNOWN
         prepared = self.enter(self.run, getter, [owner], {})
         return UNKNOWN if prepared is None else self.run.final(prepared())
+
+    plain_members = TracedExecutor.plain_members  # type: ignore[assignment]
 
     def inherited(self, after: type, x: Any, name: str) -> Any:
         return UNKNOWN

@@ -19,6 +19,7 @@ from torch import Tensor, nn
 
 from ..._core import torch_private
 from ..._core.activations import SPELLINGS
+from ..._core.additions import ADDS
 from ..._core.torch_private import CONVOLVE, constant_when_traced
 from ..._overlay import Setting, relayed
 from ..deriving import METADATA
@@ -34,6 +35,7 @@ class Derivation(Setting):
     key = "_dnnl_norm_conversion"
 
     entries: tuple[str, ...]  # The methods that run in their derived form.
+    recompute: bool = False
 
 
 class Callee(NamedTuple):
@@ -83,7 +85,7 @@ def _is_stock(function: Any) -> bool:
 
 def _functions() -> Iterator[tuple[Any, Callee]]:
     roles = {
-        "add": (torch.add, "add", "add_"),
+        "add": ADDS,
         "convolution": [cls.forward for cls in CONVOLUTIONS],
         "identity": (nn.Identity.forward,),
         "maker": _MAKERS,
@@ -121,7 +123,7 @@ _BUILTINS = tuple(each for each in KNOWN if type(each) is BuiltinFunctionType)
 TENSOR_METHODS = frozenset(name for name in KNOWN if isinstance(name, str))
 
 
-def _reliances(function: Any) -> Iterator[tuple[Any, str]]:
+def _places(function: Any) -> Iterator[tuple[Any, str]]:
     """Where a call of `function` looks up the functions that do its work."""
     if isinstance(function, str):
         yield from ((vars(Tensor), name) for name in OPERATOR_METHODS.get(function, [function]))
@@ -133,7 +135,7 @@ def _reliances(function: Any) -> Iterator[tuple[Any, str]]:
             if inspect.isroutine(found := space.get(name)) and "torch_function" not in name:
                 yield space, name
                 if space is vars(F) and "F" in names:
-                    yield from _reliances(found)
+                    yield from _places(found)
     for cls in CONVOLUTIONS:
         if function is cls.forward and CONVOLVE in vars(cls):
             yield from ((vars(cls), CONVOLVE), (vars(F), cls.__name__.lower().replace("vt", "v_t")))
@@ -144,9 +146,14 @@ def _as_shipped(space: Any, name: str) -> tuple[Any, str, Any]:
 
 
 _RELIANCES = {
-    function: tuple({(id(s), n): _as_shipped(s, n) for s, n in _reliances(function)}.values())
+    function: tuple({(id(s), n): _as_shipped(s, n) for s, n in _places(function)}.values())
     for function in (*KNOWN, *OPERATOR_METHODS)
 }
+
+
+def reliances(function: Any) -> tuple[tuple[Any, str, Any], ...]:
+    """Namespaces, and a name in each, with what that should be."""
+    return _RELIANCES[function]
 
 
 @constant_when_traced

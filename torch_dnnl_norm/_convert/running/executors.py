@@ -10,14 +10,17 @@ from types import FunctionType
 from typing import Any
 
 from torch import Tensor, nn
+from torch.overrides import has_torch_function_unary
 
+from ..._core import torch_private
 from ..._core.activations import Activation, Recognized, match
-from ..._core.torch_private import CHILDREN, has_plain_members
+from ..._core.library import plain_members
 from ..._statistics.guarding import Snapshot, updates_statistics
 from ..deriving import RUN, derived_function
 from . import callees, purity
 from .norms import Kind
 from .pending import Norm
+from .untouched import untouched_forward
 
 Args = Sequence[Any]
 Kwargs = dict[str, Any]
@@ -59,6 +62,7 @@ class Executor:
     describe = staticmethod(callees.describe)
     only_runs_forward = staticmethod(purity.only_runs_forward)
     patch_within = staticmethod(callees.patch_within)
+    untouched_forward: Callable[[Any], Any] | None = staticmethod(untouched_forward)
 
     def is_opaque(self, function: Any) -> bool:
         return False
@@ -84,12 +88,7 @@ class Executor:
     # What it does for the program.
 
     attribute = staticmethod(getattr)
-
-    def child(self, module: nn.Module, name: str) -> nn.Module | None:
-        """A short cut past `__getattr__`. None if that may find anything but a child."""
-        own = module.__dict__
-        child = own[CHILDREN].get(name) if CHILDREN in own and name not in own else None
-        return child if child is not None and has_plain_members(type(module), (name,)) else None
+    plain_members = staticmethod(plain_members)
 
     def inherited(self, after: type, x: Any, name: str) -> Any:
         return getattr(super(after, x), name)
@@ -120,7 +119,10 @@ class Executor:
     # What it does with a norm.
 
     def start(self, kind: Kind, layer: Any, x: Any, owns: bool, rest: Args) -> Norm | None:
-        return kind.start(layer, x, owns, *rest)
+        if not has_torch_function_unary(None) or type(x) not in purity.TENSORS:
+            return kind.start(layer, x, owns, *rest)
+        with torch_private.without_function_modes():  # Such as recompute's, which is slow.
+            return kind.start(layer, x, owns, *rest)
 
     def finish(
         self, norm: Norm, activation: Activation | None, slope: float | Tensor, cause: Any
@@ -136,6 +138,7 @@ class TracedExecutor(Executor):
     """The one that Dynamo traces. It keeps out of caches, on all of which Dynamo would guard."""
 
     describe = staticmethod(callees.describe_while_traced)
+    untouched_forward = None
 
     def is_opaque(self, function: Any) -> bool:
         """Dynamo tells local functions apart by their code alone, or makes them up as it traces."""
@@ -144,11 +147,15 @@ class TracedExecutor(Executor):
     def recognize(self, function: Any, spellings: Any, args: Args, kwargs: Kwargs) -> Any:
         return recognize(spellings, args, kwargs)
 
-    def child(self, module: nn.Module, name: str) -> None:
-        return None
+    def plain_members(self, module: Any, names: tuple[str, ...]) -> Any:  # type: ignore[override]
+        is_plain = all(purity.is_plain_attribute(type(module), name) for name in names)
+        return [self.attribute(module, name) for name in names] if is_plain else None
 
     def bind(self, callee: Any, args: Args, kwargs: Kwargs) -> Prepared:
         return partial(callee, *args, **kwargs)
+
+    def start(self, kind: Kind, layer: Any, x: Any, owns: bool, rest: Args) -> Norm | None:
+        return kind.start(layer, x, owns, *rest)
 
     def _derived(self, function: FunctionType) -> FunctionType | None:  # type: ignore[override]
         return callees.constant(derived_function, function)

@@ -50,8 +50,6 @@ def bind(
     parameters: dict[str, Any], args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> Sequence[Any] | None:
     """Every argument, in order. One that is missing comes out as `inspect.Parameter.empty`."""
-    if len(args) == len(parameters) and not kwargs:
-        return args
     later = list(parameters)[len(args) :]
     if len(args) > len(parameters) or any(name not in later for name in kwargs):
         return None

@@ -2,6 +2,7 @@
 
 from collections import OrderedDict
 from functools import partial
+from operator import attrgetter
 from types import BuiltinFunctionType, FunctionType, ModuleType, SimpleNamespace
 from typing import Any
 
@@ -19,7 +20,9 @@ SCALARS = (type(None), bool, int, float, str, type(...), torch.Size, torch.dtype
 TENSORS = (Tensor, nn.Parameter)
 _CONTAINERS: Any = (list, tuple, dict, OrderedDict, range, type({}.items()), type({}.values()))
 _MODULE_CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict, nn.Module)
-_CONTAINER_METHODS = ("__bool__", "__len__", "__iter__", "__getitem__")
+_SPECIAL = "__bool__", "__len__", "__iter__", "__getitem__"
+_CONTAINER_METHODS = attrgetter(*_SPECIAL[1:])
+_STOCK_CONTAINERS = list(map(_CONTAINER_METHODS, _MODULE_CONTAINERS[:3]))
 
 
 @constant_when_traced
@@ -44,10 +47,9 @@ def is_plain_container(cls: type) -> bool:
     """Whether indexing, iterating and testing an instance only reads what it holds."""
     if cls in _CONTAINERS or cls in _MODULE_CONTAINERS:
         return True
-    stock = next((each for each in _MODULE_CONTAINERS if issubclass(cls, each)), None)
-    return stock is not None and all(
-        getattr(cls, name, None) is getattr(stock, name, None) for name in _CONTAINER_METHODS
-    )
+    if issubclass(cls, _MODULE_CONTAINERS[:3]):
+        return not hasattr(cls, "__bool__") and _CONTAINER_METHODS(cls) in _STOCK_CONTAINERS
+    return issubclass(cls, nn.Module) and not any(hasattr(cls, name) for name in _SPECIAL)
 
 
 @constant_when_traced

@@ -22,6 +22,8 @@ _OF_HOOK: weakref.WeakKeyDictionary[Any, "CheckpointExecutor"] = weakref.WeakKey
 class CheckpointExecutor(Executor):
     """Notes what it finds in the first run. In a rerun it finds the same."""
 
+    untouched_forward = None
+
     def __init__(self, answers: _Answers, is_rerun: bool) -> None:
         self.answers, self.is_rerun = answers, is_rerun
         self.unread: dict[int, Iterator[Any]] = {}

@@ -1,13 +1,14 @@
 """The rules for calls. They decide on the objects that are really there, and an executor acts."""
 
 from functools import partial
-from types import FunctionType, MethodType
+from types import MethodType
 from typing import Any
 
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..._core.torch_private import CONVOLVE, has_plain_members
+from ..._core.additions import addition
+from ..._core.torch_private import CONVOLVE
 from ..._statistics.guarding import Guard
 from . import norms
 from .callees import CONVOLUTIONS, Callee
@@ -35,6 +36,9 @@ class Run(Waiting):
         """Returns what derived code calls, without arguments, in place of `callee`."""
         if not isinstance(callee, nn.Module):
             prepared = self._prepare_function(callee, args, kwargs)
+        elif (check := self.executor.untouched_forward) and (found := check(callee)):
+            function, known = found
+            prepared = RULES[known.role](self, function, known, (callee, *args), kwargs)
         elif not self.executor.only_runs_forward(callee):
             prepared = None
         else:
@@ -66,7 +70,7 @@ class Run(Waiting):
                 return None
             return RULES[known.role](self, function, known, args, kwargs)
         if known.may_derive and (self.waiting is not None or self._may_call_norms(args, is_method)):
-            return self._enter(function, args, kwargs)
+            return self._enter(function, known, args, kwargs)
         return None
 
     def iterable_from(self, callee: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -105,7 +109,7 @@ class Run(Waiting):
             isinstance(each, nn.Module) and type(each) not in CONVOLUTIONS for each in others
         )
 
-    def _enter(self, function: FunctionType, args: Args, kwargs: Kwargs) -> Prepared | None:
+    def _enter(self, function: Any, known: Callee, args: Args, kwargs: Kwargs) -> Prepared | None:
         if args and norms.is_norm(args[0]):
             self.layer = args[0]
             if len(args) > 1 and norms.is_written_out(type(args[0])):
@@ -150,18 +154,21 @@ class Run(Waiting):
 
     def _on_layer(self, function: Any, known: Callee, args: Args, kwargs: Kwargs) -> Any:
         name, attributes = known.detail
-        if len(args) != 2 or kwargs or not has_plain_members(type(args[0]), attributes):
-            return self._enter(function, args, kwargs)
-        options = {each: self.executor.attribute(args[0], each) for each in attributes}
+        values = self.executor.plain_members(args[0], attributes) if len(args) == 2 else None
+        if values is None or kwargs:
+            return self._enter(function, known, args, kwargs)
+        options = dict(zip(attributes, values, strict=True))
         callee = getattr(F, name)
-        prepared = self.prepare_known(callee, args[1:], options, False)
+        inner = self.executor.describe(callee)  # Nobody has patched it, or we would not be here.
+        prepared = RULES[inner.role](self, callee, inner, args[1:], options)
         if prepared is None:
             self.flush(callee)
         return prepared
 
     def _on_norm(self, function: Any, known: Callee, args: Args, kwargs: Kwargs) -> Any:
         kind = known.detail
-        if (bound := norms.bind(kind.parameters, args, kwargs)) is None:
+        is_whole = len(args) == len(kind.parameters) and not kwargs
+        if (bound := args if is_whole else norms.bind(kind.parameters, args, kwargs)) is None:
             return None
         if "self" not in kind.parameters:
             return self._start(kind, self.layer, bound[0], self.real_items(bound[1:]))
@@ -194,15 +201,8 @@ class Run(Waiting):
         return value
 
     def _on_add(self, function: Any, known: Callee, args: Args, kwargs: Kwargs) -> Any:
-        terms = [
-            *args,
-            *(kwargs[name] for name in ("input", "other")[len(args) :] if name in kwargs),
-        ]
-        if len(terms) != 2 or len(args) + len(kwargs) != 2:
-            return None
-        if type(terms[0]) is int:
-            return None
-        return self._add_to_norm(terms[0], terms[1], type(function) is str and function == "add_")
+        found = addition(function, args, kwargs)
+        return None if found is None or type(found.left) is int else self._add_to_norm(*found)
 
     def _on_identity(self, function: Any, known: Callee, args: Args, kwargs: Kwargs) -> Any:
         return partial(_identity, args[1]) if len(args) == 2 and not kwargs else None
@@ -218,14 +218,15 @@ class Run(Waiting):
 
     def _on_convolution(self, function: Any, known: Callee, args: Args, kwargs: Kwargs) -> Any:
         if len(args) != 2 or kwargs or type(layer := args[0]) not in CONVOLUTIONS:
-            return self._enter(function, args, kwargs)
+            return self._enter(function, known, args, kwargs)
         if CONVOLVE in layer.__dict__:
             return None
-        x = self.operand(args[1], layer)
+        x = self.real(args[1], layer)
         if self.waiting is not None:
+            self.operand(x)
             for name in ("weight", "bias"):
                 self.operand(self.executor.attribute(self.owner(layer, name), name))
-        return self._new(self.executor.call(function, (layer, x), {}), x)
+        return self._new(self.executor.call(function, (layer, x), kwargs), x)
 
     def _on_maker(self, function: Any, known: Callee, args: Args, kwargs: Kwargs) -> Any:
         if "out" in kwargs or not args:
@@ -255,7 +256,8 @@ class Run(Waiting):
         return None
 
 
-RULES = {
+RULES: dict[str | None, Any] = {
+    None: Run._enter,
     "entry": Run._on_entry,
     "layer": Run._on_layer,
     "norm": Run._on_norm,

@@ -11,6 +11,7 @@ from torch.compiler import is_dynamo_compiling
 
 from ..._core import torch_private
 from ..._core.routing import is_transformed
+from ..._recompute import Marking
 from .executors import Executor, TracedExecutor
 from .purity import has_stock_call
 from .reruns import checkpoint_executor
@@ -58,7 +59,7 @@ def watcher() -> str | None:
     """The name of a function mode or a debugger that is active."""
     if torch.overrides.has_torch_function_unary(None):
         for mode in torch_private.function_modes():
-            if type(mode) is not torch_private.DefaultDeviceMode:
+            if not isinstance(mode, torch_private.DefaultDeviceMode | Marking):
                 return type(mode).__name__
     if (tracer := sys.gettrace()) is not None:  # Coverage has one too.
         owner = type(getattr(tracer, "__self__", tracer))

@@ -138,8 +138,10 @@ class Waiting:
         if isinstance(x, ModuleType):
             return executor.attribute(x, name)
         if isinstance(x, nn.Module):
-            child = executor.child(x, name)
-            return self._member(self.owner(x, name), name) if child is None else child
+            found = executor.plain_members(x, (name,))
+            if found is not None and isinstance(found[0], nn.Module):
+                return found[0]
+            return self._member(self.owner(x, name), name)
         if name in TENSOR_METHODS and (type(x) is Value or type(x) in executor.tensors):
             return TensorMethod(x, name)
         return OtherMethod(executor.attribute(self.owner(x, name), name), name)

@@ -1,0 +1,433 @@
+"""What is rebuilt beyond a norm, and that it means the same whatever happens before backward."""
+
+import contextlib
+import copy
+import gc
+import pickle
+import weakref
+from functools import partial
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import nn
+from torch.overrides import TorchFunctionMode
+from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
+
+import torch_dnnl_norm as dn
+from benchmarks.memory import allocations
+from torch_dnnl_norm._recompute.recipes import Call
+
+from support import recompute_fuzzer
+from support.blocks import ADD_RELU, RELU
+from support.model_checks import fused_calls, randomize
+from support.ranks import Ranks
+
+same_bits = partial(assert_close, rtol=0, atol=0)
+
+
+class Program(nn.Module):
+    """`make` gives a tensor from two that autograd keeps. Then `sin` saves that."""
+
+    def __init__(self, make):
+        super().__init__()
+        self.make, self.first, self.second = make, nn.Conv2d(3, 4, 1), nn.Conv2d(3, 4, 1)
+        self.wide, self.narrow = nn.Conv2d(4, 16, 3, padding=1), nn.Conv2d(4, 6, 1)
+        self.up, self.linear = nn.ConvTranspose2d(4, 4, 2, 2), nn.Linear(8, 32)
+        self.norm, self.scale = dn.BatchNorm2d(16, activation="relu"), nn.Parameter(torch.rand(8))
+
+    def forward(self, x):
+        made = self.make(self, self.first(x).exp(), self.second(x).exp())
+        self.memory = weakref.ref(made.untyped_storage())
+        return made.sin().sum()
+
+
+def run(make, block, *, between=None, around=contextlib.nullcontext, device="cpu", layout=None):
+    """The gradients, and whether the made tensor was freed before backward."""
+    torch.manual_seed(0)
+    model = Program(make).to(device, memory_format=layout or torch.contiguous_format)
+    x = torch.randn(4, 3, 8, 8).to(device, memory_format=layout or torch.contiguous_format)
+    with around(), block():
+        loss = model(x.requires_grad_())
+    freed = model.memory() is None
+    with between(model, x) or contextlib.nullcontext() if between else contextlib.nullcontext():
+        loss.backward()
+    return [x.grad, *(p.grad for p in model.parameters()), *model.buffers()], freed
+
+
+def check(make, rebuilt=True, block=dn.recompute, **options):
+    with torch.backends.cudnn.flags(enabled=False):  # cuDNN's gradients vary from run to run.
+        expected, (actual, freed) = (
+            run(make, contextlib.nullcontext, **options)[0],
+            run(make, block, **options),
+        )
+    same_bits(actual, expected)
+    assert rebuilt is None or freed == rebuilt
+
+
+CHEAP = {
+    "add": lambda m, a, b: torch.add(a, b, alpha=2) + 1,
+    "product": lambda m, a, b: a * b.mean((2, 3), True) * m.scale,
+    "concatenation": lambda m, a, b: torch.cat([a, b], dim=1),
+    "concatenation of parts that nobody keeps": lambda m, a, b: torch.cat([a.cumsum(1), b.neg()]),
+    "concatenation of views": lambda m, a, b: torch.cat([*a.chunk(2, 1), b[:, ::2]], 1),
+    "activation": lambda m, a, b: F.hardswish(a - b),
+    "activation that saves its output": lambda m, a, b: F.relu(a - b),
+    "activation in place": lambda m, a, b: F.relu(a - b, inplace=True),
+    "add in place": lambda m, a, b: (a * 2).add_(b),
+    "average pool": lambda m, a, b: F.avg_pool2d(a, 3, 1, 1),
+    "upsampling": lambda m, a, b: F.interpolate(a, scale_factor=2, mode="bilinear"),
+    "padding": lambda m, a, b: F.pad(a, [1, 1, 2, 2]),
+    "cast": lambda m, a, b: a.double(),
+    "convolution": lambda m, a, b: m.wide(a),
+    "transposed convolution": lambda m, a, b: m.up(a),
+    "linear": lambda m, a, b: m.linear(a),
+    "norm of a convolution of a sum": lambda m, a, b: m.norm(m.wide(a + b)),
+}
+STORED = {
+    "convolution that hardly widens": lambda m, a, b: m.narrow(a),
+    "dropout": lambda m, a, b: F.dropout(a),
+    "sum of terms that nobody keeps": lambda m, a, b: a.neg() + b.neg(),
+    "large parameter": lambda m, a, b: a + nn.Parameter(torch.ones_like(a)),
+}
+
+
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+@pytest.mark.parametrize("name", [*CHEAP, *STORED])
+def test_cheap_results_are_rebuilt_with_the_same_bits(name, layout, device):
+    check((CHEAP | STORED)[name], name in CHEAP, device=device, layout=layout)
+
+
+@pytest.mark.parametrize("name", ["convolution", "transposed convolution", "linear", "add"])
+def test_convolutions_can_be_left_out(name):
+    check(CHEAP[name], name == "add", partial(dn.recompute, convolutions=False))
+
+
+def test_options_are_checked():
+    with pytest.raises(TypeError, match="convolutions to be True or False"):
+        dn.recompute(convolutions="no")
+    with pytest.raises(TypeError, match="recompute to be True or False"):
+        dn.convert(nn.ReLU(), recompute=1)
+
+
+class Bumping(torch.autograd.Function):
+    """Writes as a kernel of the program's own would."""
+
+    @staticmethod
+    def forward(ctx, x):
+        ctx.mark_dirty(x)
+        x.data_ptr()
+        with torch._C.DisableTorchFunction():
+            return x.zero_()
+
+
+WRITES = {
+    "method": lambda t: t.zero_(),
+    "operator": lambda t: t.__imul__(3),
+    "item": lambda t: t.__setitem__(0, 7),
+    "view": lambda t: t[1].add_(1),
+    "data": lambda t: t.data.mul_(2),
+    "out": lambda t: torch.ones(t.shape, out=t.detach()),
+    "inplace": lambda t: F.dropout(t, inplace=True),
+    "foreach": lambda t: torch._foreach_add_([t], 1),
+    "aten": lambda t: torch.ops.aten.fill_.Scalar(t, 1),
+    "init": nn.init.normal_,
+    "numpy": lambda t: t.detach().numpy().fill(1),
+    "kernel": Bumping.apply,
+}
+
+
+@pytest.mark.parametrize("hooks", [False, True])
+@pytest.mark.parametrize("when", ["before it is saved", "after it is saved", "after the block"])
+@pytest.mark.parametrize("write", WRITES)
+def test_a_part_may_be_written_after_it_was_read(write, when, hooks):
+    def make(m, a, b):
+        m.part = [a.neg()]
+        joined = torch.cat([m.part[0], b])
+        if when == "before it is saved":
+            WRITES[write](m.part[0])
+        result = joined.cos()
+        if when == "after it is saved":
+            WRITES[write](m.part[0])
+        return result + joined
+
+    def between(m, x):
+        if when == "after the block":
+            WRITES[write](m.part[0])
+
+    aliasing = partial(torch.autograd.graph.saved_tensors_hooks, torch.Tensor.detach, lambda t: t)
+    check(make, None, between=between, around=aliasing if hooks else contextlib.nullcontext)
+
+
+def test_an_operand_that_only_an_unused_branch_saved_may_be_written():
+    def make(m, a, b):
+        m.part = [part := a.neg()]
+        m.unused = part.cos()
+        return part + b
+
+    check(make, between=lambda m, x: m.part[0].detach().zero_() is None)
+
+
+def test_data_that_numpy_shares_may_be_written():
+    def make(m, a, b):
+        m.array = torch.rand(4, 1, 8, 8).numpy()
+        result = a + torch.from_numpy(m.array)
+        m.array.fill(0)
+        return result
+
+    check(make)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda p: p.data.mul_(2),
+        lambda p: setattr(p, "data", p * 2),
+        lambda p: p.detach().untyped_storage().resize_(0) and None,
+    ],
+)
+def test_a_bias_may_change_or_be_resharded(change):
+    def between(m, x):
+        change(m.wide.bias)
+
+    check(CHEAP["norm of a convolution of a sum"], between=between)
+
+
+def test_a_rebuild_uses_the_weights_that_forward_did():
+    def between(m, x):
+        m.wide.weight.data.mul_(2)
+
+    check(CHEAP["convolution"], between=between)
+
+
+@pytest.mark.parametrize("name", ["convolution", "linear", "norm of a convolution of a sum", "add"])
+@pytest.mark.parametrize("during", ["forward", "backward"])
+@pytest.mark.parametrize("setting", ["autocast", "no oneDNN", "threads"])
+def test_settings_may_differ_in_backward(name, during, setting, threads):
+    @contextlib.contextmanager
+    def changed():
+        threads(1 if setting == "threads" else 2)
+        with (
+            torch.autocast("cpu", enabled=setting == "autocast"),
+            torch.backends.mkldnn.flags(enabled=setting != "no oneDNN", allow_tf32=None),
+        ):
+            yield
+        threads(2)
+
+    if during == "forward":
+        check(CHEAP[name], None, around=changed)
+    else:
+        check(CHEAP[name], between=lambda m, x: changed())
+
+
+def test_a_rebuild_draws_no_number_calls_no_hook_and_counts_no_batch():
+    model, calls = Program(CHEAP["norm of a convolution of a sum"]), []
+    model.wide.register_forward_hook(lambda *_: calls.append(1))
+    with dn.recompute():
+        loss = model(torch.randn(4, 3, 8, 8))
+    before = torch.get_rng_state(), copy.deepcopy(model.state_dict())
+    loss.backward()
+    same_bits((torch.get_rng_state(), model.state_dict()), before)
+    assert model.memory() is None and calls == [1]
+
+
+def test_what_another_mode_may_have_changed_is_stored():
+    class Doubling(TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            result = function(*args, **kwargs or {})
+            return 2 * result if function is torch.cat else result
+
+    check(CHEAP["concatenation"], False, around=Doubling)
+
+
+def test_a_recipe_keeps_little_alive_and_goes_with_its_tensor():
+    gc.disable()
+    try:
+        x, memories = torch.randn(8, 8, requires_grad=True), []
+        with dn.recompute():
+            for _ in range(100):
+                x = x + 1
+                memories.append(weakref.ref(x.untyped_storage()))
+            assert sum(each() is not None for each in memories) <= 6
+            del x
+            assert not any(each() is not None for each in memories)
+    finally:
+        gc.enable()
+
+
+class Residual(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.down, self.up = nn.Conv2d(16, 4, 1), nn.Conv2d(4, 16, 1)
+        self.bn, self.bn2 = nn.BatchNorm2d(4), nn.BatchNorm2d(16)
+
+    def forward(self, x):
+        return (self.bn2(self.up(self.bn(self.down(x)).relu())) + x).relu()
+
+
+def chain(blocks, **options):
+    torch.manual_seed(0)
+    return dn.convert(randomize(nn.Sequential(*(Residual() for _ in range(blocks)))), **options)
+
+
+def images():
+    return torch.randn(4, 16, 8, 8, generator=torch.Generator().manual_seed(1))
+
+
+def test_a_long_chain_takes_work_and_memory_in_proportion():
+    figures, block = [], chain(1)
+    for count in (100, 1000):
+
+        def forward(count=count):
+            with dn.recompute():
+                return nn.Sequential(*[block] * count)(images()).sum()
+
+        with mock.patch.object(Call, "__call__", autospec=True, side_effect=Call.__call__) as calls:
+            forward().backward()
+        figures.append(calls.call_count / count)
+        del calls
+    assert 2 < figures[0] <= figures[1] * 1.05 <= 4
+    held, peak = allocations(partial(forward, 200), "cpu")
+    assert held < peak < held + 10 * images().nbytes and held < 200 * 1.2 * images().nbytes
+
+
+def gradients(model, step, device):
+    x = images().to(device).requires_grad_()
+    step(model, x)
+    return [x.grad, *(p.grad for p in model.parameters()), *model.buffers()]
+
+
+def twice(model, x):
+    loss = model(x).sin().sum()
+    loss.backward(retain_graph=True)
+    loss.backward()
+
+
+def penalized(model, x):
+    (grad,) = torch.autograd.grad(model(x).sin().sum(), x, create_graph=True)
+    grad.square().sum().backward()
+
+
+def in_a_checkpoint(model, x, reentrant):
+    model[1].register_forward_hook(lambda *args: None)
+    hidden = checkpoint(model[1], model[0](x), use_reentrant=reentrant)
+    model[2](hidden).sin().sum().backward()
+
+
+def under(context):
+    def step(model, x):
+        with context():
+            loss = model(x).float().sin().sum()
+        loss.backward()
+
+    return step
+
+
+STEPS = {
+    "retain_graph": twice,
+    "create_graph": penalized,
+    "several forward passes": lambda m, x: (m(x) * m(2 * x)).sum().backward(),
+    "a backward that never comes": lambda m, x: (m(x), m(2 * x).sin().sum().backward()),
+    "part of the graph": lambda m, x: m(x).sin().sum().backward(inputs=[m[2].down.weight]),
+    "checkpoint": partial(in_a_checkpoint, reentrant=False),
+    "reentrant checkpoint": partial(in_a_checkpoint, reentrant=True),
+    "autocast": lambda m, x: under(partial(torch.autocast, x.device.type))(m, x),
+    "the user's hooks": under(torch.autograd.graph.save_on_cpu),
+}
+
+
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+@pytest.mark.parametrize("step", STEPS)
+def test_a_model_that_recomputes_by_itself_gives_the_same_bits(step, layout, device):
+    models = [chain(3, recompute=each).to(device, memory_format=layout) for each in (False, True)]
+    with torch.backends.cudnn.flags(enabled=False):
+        same_bits(*(gradients(model, STEPS[step], device) for model in models))
+
+
+def held(model):
+    return allocations(lambda: model(images()).sum(), "cpu")[0]
+
+
+def test_copies_and_pickles_keep_recomputing_and_revert_ends_it():
+    model, usual = chain(3, recompute=True), held(chain(3))
+    assert fused_calls(model, images()) == [RELU, ADD_RELU] * 3
+    for each in (model, copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
+        assert held(each) < 0.6 * usual
+    assert held(chain(3, recompute=True, fuse=False)) < 0.7 * held(chain(3, fuse=False))
+    assert held(dn.convert(model)) == usual
+    stock = held(dn.revert(chain(3, recompute=True)))
+    portable = chain(3, recompute=True, portable=True)
+    assert held(pickle.loads(pickle.dumps(portable))) == stock > held(copy.deepcopy(portable))
+
+
+def test_a_model_that_recomputes_exports_standard_operators():
+    model = chain(2, recompute=True).eval()
+    for strict in (False, True):
+        program = torch.export.export(model, (images(),), strict=strict)
+        assert "dnnl_norm" not in str(program.graph)
+        assert_close(program.module()(images()), model(images()))
+
+
+@pytest.mark.parametrize("how", ["around", "within", "by itself", "no convolutions", "backend"])
+def test_a_compiled_model_holds_less_with_the_same_bits(how):
+    def loss(model, x, is_within):
+        with dn.recompute() if is_within else contextlib.nullcontext():
+            return model(x).sum()
+
+    def step(model):
+        options = {"convolutions": how != "no convolutions"}
+        is_around = model is ours and how in ("around", "no convolutions", "backend")
+        with dn.recompute(**options) if is_around else contextlib.nullcontext():
+            return compiled(model, images(), model is ours and how == "within")
+
+    torch.compiler.reset()
+    plain, ours = chain(4), chain(4, recompute=how == "by itself")
+    if how == "backend":
+        dn.revert(plain), dn.revert(ours)
+    backend = "dnnl_norm" if how == "backend" else "aot_eager_decomp_partition"
+    compiled = torch.compile(loss, backend=backend, fullgraph=True)
+    for model in (plain, ours):
+        step(model).backward()
+    same_bits(*([p.grad for p in m.parameters()] for m in (plain, ours)))
+    before, after = (allocations(partial(step, m), "cpu")[0] for m in (plain, ours))
+    assert after < (0.8 if how == "no convolutions" else 0.5) * before
+    assert torch._functorch.config.joint_custom_pass is None
+
+
+def on_ranks(device, wrap):
+    from torch.distributed.fsdp import fully_shard
+
+    results, mesh = [], dist.init_device_mesh(device, (dist.get_world_size(),))
+    for recomputes in (False, True):
+        model = chain(3, recompute=recomputes).to(device, memory_format=torch.channels_last)
+        dn.SyncBatchNorm.convert_sync_batchnorm(model[0])
+        if wrap == "ddp":
+            wrapped = nn.parallel.DistributedDataParallel(model)
+        else:
+            wrapped = model = model.to(memory_format=torch.contiguous_format)
+            for module in (*model, model):
+                fully_shard(module, mesh=mesh, reshard_after_forward=True)
+        with mock.patch.object(Call, "__call__", autospec=True, side_effect=Call.__call__) as calls:
+            for _ in range(2):
+                wrapped(images().to(device) * (1 + dist.get_rank())).sin().sum().backward()
+        assert calls.call_count >= 12 if recomputes else not calls.called
+        results.append([p.grad if wrap == "ddp" else p.grad.to_local() for p in model.parameters()])
+    same_bits(*results)
+
+
+@pytest.mark.skipif(not dist.is_available(), reason="needs torch.distributed")
+def test_ddp_and_fsdp2_give_the_same_bits(tmp_path):
+    ranks = Ranks(2, "cpu", tmp_path)
+    try:
+        for wrap in ("ddp", "fsdp2"):
+            ranks.run(on_ranks, wrap)
+    finally:
+        ranks.stop()
+
+
+def test_random_programs_keep_every_bit():
+    counts = recompute_fuzzer.fuzz(range(200))
+    assert counts["differentiated"] > 100 and counts["rebuilds"] > 200

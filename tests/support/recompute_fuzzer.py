@@ -1,0 +1,77 @@
+"""Runs seeded random programs, converted, with and without recompute. Every bit must agree."""
+
+import argparse
+import collections
+import copy
+import random
+import tempfile
+from pathlib import Path
+from unittest import mock
+
+import torch
+
+import torch_dnnl_norm as dn
+from torch_dnnl_norm._recompute.recipes import Call
+
+from support import program_fuzzer, programs
+from support.programs import Value
+
+# Each keeps the shape, by way of results that have recipes.
+CHEAP = [
+    *("torch.cat([{0}, {1}], 1)[:, 2:6]", "torch.cat([{0}[:, :2], {1}[:, 2:]], 1)"),
+    *("torch.cat({0}.chunk(2, 1)[::-1], 1)", "torch.stack([{0}, {1}])[1]"),
+    *("{0} * {1}", "{0} - {1}.mean((2, 3), True)", "({0} * 2).add_({1})", "{0}.clone().relu_()"),
+    *("F.avg_pool2d({0}, 3, 1, 1)", "F.pad({0}, (1, 0))[..., 1:]", "{0}.sigmoid()"),
+    *("F.interpolate({0}, scale_factor=2.0)[..., ::2, 1::2]", "{0}.float().double()"),
+]
+
+
+def cheap(w):
+    w.focus.append(w.assign(Value(w.one_of(*CHEAP).format(w.pick(), w.pick()))))
+
+
+def widened(w):
+    wide, narrow = w.member("wide", "nn.Conv2d(4, 8, 1)"), w.member("back", "nn.Conv2d(8, 4, 1)")
+    value = w.pick().saved()
+    w.assign(Value(f"{narrow}({w.one_of('F.silu', 'torch.relu', '')}({wide}({value})))"))
+
+
+def saving(w):
+    w.assign(Value(f"{w.pick().saved()}.sin()"))
+
+
+STATEMENTS = program_fuzzer.STATEMENTS | {cheap: 10, widened: 3, saving: 6}
+
+
+def fuzz(seeds):
+    """Prints and returns how many programs had gradients, and how many tensors were rebuilt."""
+    counts = collections.Counter()
+    spy = mock.patch.object(Call, "__call__", autospec=True, side_effect=Call.__call__)
+    with tempfile.TemporaryDirectory() as folder, spy as rebuilds:
+        for seed in seeds:
+            source = programs.generate(seed, STATEMENTS)
+            layout = random.Random(seed).choice([torch.contiguous_format, torch.channels_last])
+            model = programs.build(source, Path(folder)).train(seed % 4 > 0)
+            expected, actual = (
+                programs.run(dn.convert(copy.deepcopy(model), recompute=each), layout=layout)
+                for each in (False, True)
+            )
+            description = f"# Seed {seed}, {layout}\n{source}"
+            programs.assert_same(actual, expected, description)
+            for name, wanted in expected.gradients.items():
+                torch.testing.assert_close(
+                    actual.gradients[name], wanted, rtol=0, atol=0, equal_nan=True, msg=description
+                )
+            counts.update(differentiated=bool(expected.gradients), rebuilds=rebuilds.call_count)
+            rebuilds.reset_mock()
+    print(f"{len(seeds)} programs agree under recompute:", dict(counts))
+    return counts
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--programs", type=int, default=20_000)
+    parser.add_argument("--first", type=int, default=1000, help="the first seed")
+    args = parser.parse_args()
+    torch.set_num_threads(1)
+    fuzz(range(args.first, args.first + args.programs))
