@@ -277,10 +277,14 @@ def fuzz(seeds):
     return counts
 
 
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
+def main(fuzz, description):
+    parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--programs", type=int, default=20_000)
     parser.add_argument("--first", type=int, default=1000, help="the first seed")
     args = parser.parse_args()
     torch.set_num_threads(1)
     fuzz(range(args.first, args.first + args.programs))
+
+
+if __name__ == "__main__":
+    main(fuzz, __doc__)

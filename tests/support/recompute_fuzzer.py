@@ -1,6 +1,5 @@
 """Runs seeded random programs, converted, with and without recompute. Every bit must agree."""
 
-import argparse
 import collections
 import copy
 import random
@@ -69,9 +68,4 @@ def fuzz(seeds):
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--programs", type=int, default=20_000)
-    parser.add_argument("--first", type=int, default=1000, help="the first seed")
-    args = parser.parse_args()
-    torch.set_num_threads(1)
-    fuzz(range(args.first, args.first + args.programs))
+    program_fuzzer.main(fuzz, __doc__)
