@@ -97,7 +97,7 @@ def test_a_class_method_gets_the_class(monkeypatch):
 def test_inspect_sees_the_method_as_written(look):
     stock, ours = twins(Block)
     assert look(ours.forward) == look(stock.forward)
-    assert ours.forward.__self__ is ours
+    assert ours.forward.__self__ is weakref.WeakMethod(ours.forward)().__self__ is ours
 
 
 @pytest.mark.parametrize(

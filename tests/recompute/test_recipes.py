@@ -397,6 +397,17 @@ def test_a_compiled_model_holds_less_with_the_same_bits(how):
     assert torch._functorch.config.joint_custom_pass is None
 
 
+def test_a_model_that_recomputes_compiles_within_a_checkpoint():
+    def step(model, x):
+        torch.compiler.reset()
+        checkpointed = partial(checkpoint, model, use_reentrant=False)
+        torch.compile(lambda x: checkpointed(x), backend="aot_eager", fullgraph=True)(
+            x
+        ).sum().backward()
+
+    same_bits(*(gradients(chain(1, recompute=each), step, "cpu") for each in (False, True)))
+
+
 def on_ranks(device, wrap):
     from torch.distributed.fsdp import fully_shard
 

@@ -108,7 +108,8 @@ def _choose_entries(module: nn.Module, called: set[nn.Module]) -> tuple[str, ...
         run.follow(module, method)
         # What the analysis cannot follow, a real run often can.
         has_norms = name == "forward" and any(map(is_norm, direct_layers(module)))
-        if module in run.entered and (module in run.holders or has_norms):
+        shares_a_run = method is nn.Sequential.forward  # Which its blocks then need not start.
+        if module in run.entered and (module in run.holders or has_norms or shares_a_run):
             entries.append(name)
             if not has_foreign(module, name):
                 called.update(run.outcomes.keys() - run.doubted)

@@ -204,6 +204,13 @@ def written_arguments(function: Any) -> list[int | str] | None:
     return [place for index, argument in written for place in (index, argument.name)]
 
 
+@constant_when_traced
+def traces_a_subgraph() -> bool:
+    """Whether Dynamo is within a higher-order operator, such as a checkpoint."""
+    translator = torch._dynamo.symbolic_convert.InstructionTranslator.current_tx()
+    return translator.output.current_tracer.parent is not None
+
+
 def in_forward_mode_ad() -> bool:
     return forward_ad._current_level >= 0
 

@@ -9,7 +9,6 @@ from types import CodeType, FunctionType, MethodType
 from typing import Any
 
 from .._core.torch_private import never_compiled_alone
-from .attributes import Owner
 
 _Function = Callable[..., Any]
 
@@ -36,7 +35,9 @@ class Method(functools.partial[Any]):
     __module__, __doc__ = _OfFunction(__module__), _OfFunction(__doc__)
     __class__ = property(lambda self: MethodType)  # type: ignore[assignment]
 
-    def __new__(cls, owner: Owner, name: str, function: _Function) -> "Method":
+    def __new__(cls, function: _Function, owner: Any, name: str | None = None) -> Any:
+        if name is None:  # As WeakMethod binds a method anew, by its type.
+            return MethodType(function, owner)
         self: Any = super().__new__(cls, function)
         self.owner, self.name = owner, name
         return self

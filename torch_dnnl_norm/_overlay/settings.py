@@ -88,7 +88,7 @@ def _apply(module: nn.Module, settings: list[Setting]) -> None:
     for name, value in wanted.items():
         if callable(value):  # The same one as before, which a tool may hold, to put it back.
             is_same = getattr(before.get(name), "func", None) is value
-            value = before[name] if is_same else Method(attributes.owner, name, value)
+            value = before[name] if is_same else Method(value, attributes.owner, name)
         attributes.hidden[name] = value
         attributes.setdefault(name, value)
 

@@ -70,4 +70,7 @@ class Marking(TorchFunctionMode):
 def marking(convolutions: bool) -> contextlib.AbstractContextManager[Any]:
     """The block, for where Dynamo traces it."""
     is_marked = any(isinstance(mode, Marking) for mode in torch_private.function_modes())
-    return contextlib.nullcontext() if is_marked or is_transformed() else Marking(convolutions)
+    # Dynamo refuses to enter a mode within a checkpoint, where nothing is kept anyway.
+    if is_marked or is_transformed() or torch_private.traces_a_subgraph():
+        return contextlib.nullcontext()
+    return Marking(convolutions)
