@@ -1,5 +1,6 @@
 """Counts the bytes of tensors, as their allocator sees them."""
 
+import os
 from collections.abc import Callable, Collection
 from itertools import accumulate
 from typing import Any
@@ -20,6 +21,7 @@ def bytes_allocated(
         backward(result)
         return held, _requested("peak", gpus) - before
     # The CPU allocator keeps no totals, but reports each allocation and release to the profiler.
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # Or it prints each start and stop.
     with torch.autograd.profiler.profile(profile_memory=True) as profile:
         result = forward()
         with torch.autograd.profiler.record_function(__name__):
