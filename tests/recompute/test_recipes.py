@@ -171,6 +171,16 @@ def test_an_operand_that_only_an_unused_branch_saved_may_be_written():
     check(make, between=lambda m, x: m.part[0].detach().zero_() is None)
 
 
+def test_an_operand_that_its_own_operator_overwrites_is_treated_as_by_autograd():
+    def make(m, a, b):
+        total = a + b
+        return total.mul_(total.detach())
+
+    for block in (contextlib.nullcontext, dn.recompute):
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            run(make, block)
+
+
 def test_data_that_numpy_shares_may_be_written():
     def make(m, a, b):
         m.array = torch.rand(4, 1, 8, 8).numpy()

@@ -142,6 +142,8 @@ class Packer(Observer):
         """Notes that `call` gives `output` from `tensors`. It may have written over the first."""
         if not (output.requires_grad and all(map(is_plain, (output, *tensors)))):
             return
+        if any(tensor.device != output.device for tensor in tensors):
+            return
         storage, others = output.untyped_storage(), tensors[overwritten is not None :]
         if not fills_its_storage(output) or any(t.untyped_storage() is storage for t in others):
             return

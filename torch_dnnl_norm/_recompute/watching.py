@@ -12,7 +12,7 @@ from .._batch_norm.observer import current_observer
 from .._core import torch_private
 from .._core.torch_private import never_compiled_alone
 from .compiling import Marking
-from .operators import CHEAP, CONVOLUTIONS, POINTER, Cheap, written
+from .operators import CHEAP, CONVOLUTIONS, POINTER, Cheap, tensors_in, written
 from .packing import Packer
 from .policy import is_cheap_convolution
 from .recipes import Call, Conditions
@@ -55,7 +55,9 @@ class Watching(Marking):
     ) -> Any:
         packer, overwritten = self.packer, None
         if targets:
-            overwritten = packer.operand(args[0]) if args and args[0] is targets[0] else None
+            # An operand on the same memory would be saved before the write, and settled after it.
+            if args and args[0] is targets[0] and not _is_read_too(args, kwargs):
+                overwritten = packer.operand(args[0])
             packer.before_write(targets[0])
             if overwritten is None:
                 return function(*args, **kwargs)
@@ -96,3 +98,8 @@ class Watching(Marking):
             return x
         arguments = x, torch.get_autocast_dtype(device_type)
         return self._call_cheap(Cheap.PLAIN, Tensor.to, arguments, {}, [])
+
+
+def _is_read_too(args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+    others = tensors_in([*args[1:], *kwargs.values()])
+    return any(torch_private.shares_memory(other, args[0]) for other in others)
