@@ -30,7 +30,7 @@ CASES = [
 ]
 
 
-@pytest.mark.parametrize("change,expected", CASES, ids=lambda each: str(each)[:40])
+@pytest.mark.parametrize("change,expected", CASES)
 def test_answer(change, expected):
     mean = torch.zeros(3)
     given = State(mean, torch.ones(3), None, None, True, 0.1, 1e-5)._asdict() | change
