@@ -78,5 +78,4 @@ def test_shards_divide_the_tests():
         return [line for line in lines if "::" in line]
 
     first, second = collected("--shard=0/2"), collected("--shard=1/2")
-    names = sorted(line.split("::")[1] for line in first + second)
-    assert first and second and names == sorted(n for n in globals() if n.startswith("test_"))
+    assert first and second and sorted(first + second) == sorted(collected())
