@@ -66,7 +66,7 @@ lint: $(VENV)/.ready
 MASK_TESTS := $(addprefix tests/statistics/test_masks.py::test_,every_activation shapes \
 	any_order_of_axes_mode_and_choice_of_gradients fewer_than_two_positions)
 KERNEL_TESTS := tests/batch_norm/test_batch_norm.py tests/lrn tests/primitives/test_primitives.py \
-	tests/operators/test_errors.py tests/operators/test_fuzz.py $(MASK_TESTS) \
+	tests/group_norm/test_group_norm.py tests/operators/test_errors.py tests/operators/test_fuzz.py $(MASK_TESTS) \
 	$(addprefix tests/batch_norm/test_prelu.py::test_,every_kind_of_call shapes)
 
 SANITIZERS := -fsanitize=address,undefined -fno-sanitize=vptr -fno-sanitize-recover=all
@@ -122,7 +122,8 @@ $(ONEDNN)/lib/libdnnl.so:
 
 test-onednn: build $(ONEDNN)/lib/libdnnl.so
 	DNNL_LIBRARY=$(ONEDNN)/lib/libdnnl.so LD_PRELOAD=$(ONEDNN)/lib/libstdc++.so.6 \
-		$(PYTEST) -k "not cuda" tests/primitives/test_onednn.py
+		$(PYTEST) -k "not cuda" tests/primitives/test_onednn.py \
+		tests/group_norm/test_groups_against_onednn.py
 
 # For a CI machine without a CUDA toolkit.
 build/cuda/bin/nvcc:

@@ -11,6 +11,7 @@ from pathlib import Path
 SUITES = {
     "layers": "layers.run",
     "lrn": "layers.run_lrn",
+    "groups": "layers.run_groups",
     "activations": "activations.run",
     "tiny": "shapes.run_tiny",
     "sweep": "shapes.run_sweep",
@@ -20,8 +21,10 @@ SUITES = {
     "compiled": "models.run_compiled",
     "inside": "inside.run",
     "reach": "reach.run",
+    "reach-groups": "unets.run_reach",
     "overhead": "reach.run_overhead",
     "masks": "masks.run",
+    "unets": "unets.run",
     "memory": "memory.run",
     "process": "process.run",
     "penalty": "penalty.run",

@@ -183,6 +183,37 @@ def _over_the_gradient(layer: Layer, weight: Tensor, bias: Tensor) -> Call:
     return run
 
 
+def group_norm(
+    layer: Layer, names: Collection[str], groups: int | None, activation: str
+) -> dict[str, Call]:
+    """InstanceNorm without `groups`. oneDNN cannot train with an activation, so it runs none."""
+    channels, vector = layer.x.shape[1], {"size": layer.x.shape[1:2], "device": layer.x.device}
+    weight, bias = (torch.rand(**vector).add(0.5).requires_grad_() for _ in range(2))
+    activate = partial(F.leaky_relu, inplace=True) if activation == "leaky_relu" else F.silu
+    arguments = (None, None, weight, bias) if groups is None else (groups, weight, bias)
+    name = "instance_norm" if groups is None else "group_norm"
+    our_norm, stock_norm = getattr(dn.functional, name), getattr(F, name)
+
+    def ours(x: Tensor) -> Tensor:
+        return our_norm(x, *arguments, activation=activation)
+
+    def stock(x: Tensor) -> Tensor:
+        return activate(stock_norm(x, *arguments))
+
+    def bind_onednn(x: Tensor, y: Tensor, dy: Tensor, dx: Tensor) -> list[Call]:
+        forward, backward = onednn.group_norm(x, groups or channels, 1e-5)
+        mean, variance = torch.empty(2, len(x), groups or channels)
+        shared = {"src": x, "mean": mean, "variance": variance, "scale": weight}
+        sums = {"diff_scale": torch.empty(channels), "diff_shift": torch.empty(channels)}
+        return [
+            forward.bind(**shared, shift=bias, dst=y),
+            backward.bind(**shared, **sums, diff_dst=dy, diff_src=dx),
+        ]
+
+    names = [each for each in names if each != "oneDNN blocked"]
+    return layer.contenders(names, ours, stock, bind_onednn, weight, bias)
+
+
 def lrn(layer: Layer, names: Collection[str], algorithm: Algorithm) -> dict[str, Call]:
     size, alpha, beta, k = LRN_WINDOW
 

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import torch
 
-from torch_dnnl_norm import PropKind
+from torch_dnnl_norm import Flags, PropKind
 
 _ARGUMENTS = {
     **{"src": 1, "src_1": 2, "dst": 17, "mean": 49, "variance": 50, "scale": 51, "shift": 52},
@@ -155,6 +155,23 @@ def batch_norm_backward(
 ) -> Primitive:
     arguments = int(kind), *[_describe(x)] * 3, c_float(eps), int(flags), _hint(hint), None
     return Primitive("batch_normalization_backward", *arguments)
+
+
+def has_group_norm() -> bool:
+    """Releases from 3.3 on do."""
+    name = "dnnl_group_normalization_forward_primitive_desc_create"
+    return MISSING is None and hasattr(_library(), name)
+
+
+def group_norm(x: torch.Tensor, groups: int, eps: float) -> tuple[Primitive, Primitive]:
+    """Forward and backward, for training with a scale and a shift."""
+    if not has_group_norm():
+        raise Unsupported
+    settings = c_int64(groups), c_float(eps), int(Flags.USE_SCALESHIFT)
+    arguments = int(PropKind.FORWARD_TRAINING), *[_describe(x)] * 2, *settings, None
+    forward = Primitive("group_normalization_forward", *arguments)
+    arguments = int(PropKind.BACKWARD), *[_describe(x)] * 3, *settings, _hint(forward), None
+    return forward, Primitive("group_normalization_backward", *arguments)
 
 
 def lrn_forward(

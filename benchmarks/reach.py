@@ -4,10 +4,12 @@ It is read off the autograd graph, which knows nothing of how the converter work
 """
 
 import copy
+import re
 import statistics
 import time
 from argparse import Namespace
 from collections import defaultdict
+from collections.abc import Iterable
 from functools import partial
 from typing import Any
 
@@ -18,7 +20,12 @@ import torch_dnnl_norm as dn
 
 from . import timing, zoo
 
-_ACTIVATIONS = ("Relu", "LeakyRelu", "Hardtanh", "Silu", "Hardswish", "Gelu", "Mish", "Elu")
+_ACTIVATIONS = (
+    *("Relu", "LeakyRelu", "Hardtanh", "Silu", "Hardswish", "Gelu", "Mish", "Elu", "PreluKernel"),
+    "torch::autograd::CopySlices",  # One in place, on the view that stock's InstanceNorm returns.
+)
+# What may lie between: that view, a tensor subclass's aliases, a scale, a shift and a residual.
+_STEPS = ("View", "Alias", "AsStrided", "Mul", "Add")
 _SIDES = {"maxvit_t": 224}  # The others take any size.
 
 
@@ -47,9 +54,9 @@ def count_sites(roots: list[Tensor]) -> int:
         return "" if node is None else node.name().split("Backward")[0]
 
     activations = set()
-    for norm in [node for node in readers if "BatchNorm" in node.name()]:
+    for norm in [node for node in readers if re.search("(Batch|Group)Norm", node.name())]:
         reader = only_reader(norm)
-        if kind(reader) == "Add":
+        while kind(reader) in _STEPS:
             reader = only_reader(reader)
         if kind(reader) in _ACTIVATIONS:
             activations.add(reader)
@@ -62,10 +69,16 @@ def _step(model: nn.Module, x: Tensor) -> list[Tensor]:
 
 
 def run(args: Namespace) -> dict[str, Any]:
+    return measure(
+        (name, model, torch.randn(2, 3, *[_SIDES.get(name, 64)] * 2))
+        for name, model in zoo.models(args.only)
+    )
+
+
+def measure(models: Iterable[tuple[str, nn.Module, Tensor]]) -> dict[str, Any]:
     results = {}
-    for name, model in zoo.models(args.only):
-        side = _SIDES.get(name, 64)
-        x = torch.randn(2, 3, side, side, dtype=torch.float64)
+    for name, model, x in models:
+        x = x.double()
         expected = _step(model.double(), x)
         began = time.perf_counter()
         dn.convert(model)

@@ -1,4 +1,4 @@
-"""Fast, fused BatchNorm and LRN for PyTorch, with oneDNN's semantics."""
+"""Fast, fused BatchNorm, GroupNorm, InstanceNorm and LRN for PyTorch, with oneDNN's semantics."""
 
 from . import _backend, _self_check, _stored, functional, primitives
 from ._batch_norm.modules import BatchNorm1d, BatchNorm2d, BatchNorm3d
@@ -8,6 +8,7 @@ from ._core import devices as _devices
 from ._core.enums import Algorithm, Flags, PrimitiveKind, PropKind
 from ._core.library import info
 from ._core.pool import empty_cache
+from ._group_norm.modules import GroupNorm, InstanceNorm1d, InstanceNorm2d, InstanceNorm3d
 from ._lrn.modules import LocalResponseNorm
 from ._recompute import recompute
 from ._statistics import freeze, guard_statistics, unfreeze
@@ -21,6 +22,10 @@ __all__ = [
     "BatchNorm2d",
     "BatchNorm3d",
     "Flags",
+    "GroupNorm",
+    "InstanceNorm1d",
+    "InstanceNorm2d",
+    "InstanceNorm3d",
     "LocalResponseNorm",
     "PrimitiveKind",
     "PropKind",

@@ -4,6 +4,7 @@ It looks for a kernel that is broken on some GPU or by some compiler, not for a 
 """
 
 import contextlib
+import math
 import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -15,6 +16,7 @@ from torch import Tensor
 from ._batch_norm import ops
 from ._core.devices import CannotCheckNow
 from ._core.enums import Algorithm
+from ._group_norm.ops import GROUP_NORM
 from ._lrn import ops as lrn_ops
 
 SWITCH = "DNNL_NORM_SELF_CHECK"
@@ -109,6 +111,7 @@ def compare_with_stock(device: torch.device) -> None:
                 if dtype == torch.float32:
                     _check_batch_norm(device, x, residual, grad, vectors, "silu", False)
                     _check_masked(device, x + 1, residual[:, 0] > 0, grad, vectors[2:])
+                    _check_groups(device, x[:4, :, :, :4] + 1, grad[:4, :, :, :4], vectors[2:])
                     for algorithm in Algorithm:
                         _check_lrn(device, x[:2], grad[:2], algorithm)
 
@@ -160,6 +163,21 @@ def _check_masked(
         f"masked BatchNorm in {x.dtype}",
         [packed(actual.cpu()), *_gradients(actual, ours, grad)],
         [expected, *_gradients(expected, stock, packed(grad))],
+    )
+
+
+def _check_groups(device: torch.device, x: Tensor, grad: Tensor, parameters: Tensor) -> None:
+    ours, stock = _copies([x, *parameters, x[:, :, :1, :1]], device)
+    for tensor in ours + stock:
+        tensor.requires_grad_()
+    count = math.gcd(x.shape[1], 5)
+    expected = F.silu(F.group_norm(stock[0], count, stock[1], stock[2]) * stock[3])
+    settings = {"activation": "silu", "sample_scale": ours[3]}
+    actual = GROUP_NORM.default(ours[0], count, *ours[1:3], **settings)
+    _compare(
+        f"GroupNorm in {x.dtype}",
+        [actual, *_gradients(actual, ours, grad)],
+        [expected, *_gradients(expected, stock, grad)],
     )
 
 

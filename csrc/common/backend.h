@@ -4,9 +4,9 @@
 
 #include <cstddef>
 
-#include "common/batch_norm.h"
 #include "common/lrn.h"
 #include "common/merge.h"
+#include "common/norm.h"
 
 #define DN_EXPORT extern "C" __attribute__((visibility("default")))
 
@@ -37,8 +37,8 @@ class Context {
 };
 
 struct Backend {
-  void (*batch_norm_forward)(Context&, const BatchNormForward&);
-  void (*batch_norm_backward)(Context&, const BatchNormBackward&);
+  void (*norm_forward)(Context&, const NormForward&);
+  void (*norm_backward)(Context&, const NormBackward&);
   void (*merge)(Context&, const Merge&);
   void (*lrn)(Context&, const Lrn&);
 };

@@ -5,7 +5,7 @@
 // the lanes that do not count.
 #pragma once
 
-#include "common/batch_norm.h"
+#include "common/norm.h"
 
 namespace dnnl_norm {
 
@@ -52,8 +52,8 @@ class MaskReader {
   int64_t channel_, offset_;
 };
 
-DN_INLINE bool element_counts(const BatchNormProblem& problem, int64_t index) {
-  return !problem.mask_bits || problem.mask_bits[index >> 3] >> (index & 7) & 1;
+DN_INLINE bool element_counts(const uint8_t* mask_bits, int64_t index) {
+  return !mask_bits || mask_bits[index >> 3] >> (index & 7) & 1;
 }
 
 }  // namespace dnnl_norm

@@ -2,7 +2,7 @@
 // are those of _sync/reference.py, so that a rank without our kernels gets the same bits.
 #pragma once
 
-#include "common/batch_norm.h"
+#include "common/norm.h"
 
 namespace dnnl_norm {
 

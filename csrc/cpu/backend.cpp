@@ -3,6 +3,6 @@
 
 const dnnl_norm::Backend* dnnl_norm_backend() {
   using namespace dnnl_norm::cpu;
-  static constexpr dnnl_norm::Backend kBackend{batch_norm_forward, batch_norm_backward, merge, lrn};
+  static constexpr dnnl_norm::Backend kBackend{norm_forward, norm_backward, merge, lrn};
   return &kBackend;
 }

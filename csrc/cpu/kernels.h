@@ -5,8 +5,8 @@
 
 namespace dnnl_norm::cpu {
 
-void batch_norm_forward(Context& context, const BatchNormForward& args);
-void batch_norm_backward(Context& context, const BatchNormBackward& args);
+void norm_forward(Context& context, const NormForward& args);
+void norm_backward(Context& context, const NormBackward& args);
 void merge(Context& context, const Merge& args);
 void lrn(Context& context, const Lrn& args);
 

@@ -4,9 +4,39 @@
 namespace dnnl_norm::gpu {
 namespace {
 
-void batch_norm_forward(Context& context, const BatchNormForward& call) {
+Cells all_cells(const Device& device, const NormProblem& whole, int rows, double* stats) {
+  return {whole, 0, whole.shape.samples, device.allocate<double>(rows * whole.shape.cells()),
+          stats};
+}
+
+void forward_with_groups(const Device& device, const NormForward& whole) {
+  const Cells cells = all_cells(device, whole, Cells::kForwardRows, whole.stats);
+  NormForward args = cells.for_phases(whole);
+  if (!args.mean.data) {
+    args.stats = cells.row(Cells::kMean);
+    compute_stats(device, args);
+    args.mean = cells.vector(Cells::kMean), args.variance = cells.vector(Cells::kVariance);
+    args.stats = nullptr;
+  }
+  fill_cells(device, cells, whole);
+  apply(device, args);
+}
+
+void backward_with_groups(const Device& device, const NormBackward& whole) {
+  const Cells cells = all_cells(device, whole, Cells::kBackwardRows, nullptr);
+  const NormBackward args = cells.for_phases(whole);
+  fill_cells(device, cells, whole);
+  if (args.needs_sums()) {
+    gradient_sums(device, args, nullptr);
+    pool_gradient_sums(device, cells, whole);
+  }
+  if (args.grad_input || args.grad_residual) gradient_input(device, args);
+}
+
+void norm_forward(Context& context, const NormForward& call) {
   const Device device(context);
-  BatchNormForward args = call;
+  if (call.group_size) return forward_with_groups(device, call);
+  NormForward args = call;
   args.mask_bits = spread_mask(device, args);
   if (!args.mean.data) {
     const int64_t channels = args.shape.channels;
@@ -21,9 +51,10 @@ void batch_norm_forward(Context& context, const BatchNormForward& call) {
   apply(device, args);
 }
 
-void batch_norm_backward(Context& context, const BatchNormBackward& call) {
+void norm_backward(Context& context, const NormBackward& call) {
   const Device device(context);
-  BatchNormBackward args = call;
+  if (call.group_size) return backward_with_groups(device, call);
+  NormBackward args = call;
   args.mask_bits = spread_mask(device, args);
   if (args.needs_sums()) {
     double* means = nullptr;
@@ -49,7 +80,7 @@ void lrn(Context& context, const Lrn& call) {
   if (!lrn_in_registers(device, args) && !lrn_in_tiles(device, args)) lrn_in_sweeps(device, args);
 }
 
-constexpr Backend kBackend{batch_norm_forward, batch_norm_backward, merge, lrn};
+constexpr Backend kBackend{norm_forward, norm_backward, merge, lrn};
 
 }  // namespace
 }  // namespace dnnl_norm::gpu

@@ -1,25 +1,32 @@
 // The launchers that backend.cpp puts together.
 #pragma once
 
+#include "common/pooling.h"
 #include "cuda/device.cuh"
 
 namespace dnnl_norm::gpu {
 
 // Writes `args.stats` and `args.count`, and updates the running statistics.
-void compute_stats(const Device& device, const BatchNormForward& args);
+void compute_stats(const Device& device, const NormForward& args);
 
 // Takes `args.mean` and `args.variance`. Writes the output, copies those two to `args.stats`, and
 // advances the counter, each if it is present.
-void apply(const Device& device, const BatchNormForward& args);
+void apply(const Device& device, const NormForward& args);
 
 // Writes the parameters' gradients and, unless it is null, the two rows of `grad_means`.
-void gradient_sums(const Device& device, const BatchNormBackward& args, double* grad_means);
+void gradient_sums(const Device& device, const NormBackward& args, double* grad_means);
 
 // Takes `args.grad_means` unless frozen.
-void gradient_input(const Device& device, const BatchNormBackward& args);
+void gradient_input(const Device& device, const NormBackward& args);
+
+// Fills in the parameters and the statistics: the given ones, or else the cells' own, pooled.
+void fill_cells(const Device& device, const Cells& cells, const NormProblem& whole);
+
+// Also writes the parameters' gradients.
+void pool_gradient_sums(const Device& device, const Cells& cells, const NormBackward& whole);
 
 // The problem's `mask_bits`, or null without a mask.
-const uint8_t* spread_mask(const Device& device, const BatchNormProblem& problem);
+const uint8_t* spread_mask(const Device& device, const NormProblem& problem);
 
 void merge(Context& context, const Merge& args);
 

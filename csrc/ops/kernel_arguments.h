@@ -1,7 +1,7 @@
 // Describes tensors to the kernels, which see only pointers.
 #pragma once
 
-#include "common/batch_norm.h"
+#include "common/norm.h"
 #include "ops/checks.h"
 
 namespace dnnl_norm {
@@ -29,6 +29,15 @@ inline ChannelVector channel_vector(const Tensor& tensor, const char* name, int6
   auto* data = static_cast<char*>(const_cast<void*>(tensor.const_data_ptr()));
   return {data + row * tensor.stride(0) * tensor.element_size(), tensor.stride(-1),
           kernel_dtype(tensor)};
+}
+
+// A value for each channel, or for each channel of each sample.
+inline ChannelVector parameter_vector(const Tensor& tensor, const char* name) {
+  ChannelVector vector = channel_vector(tensor, name);
+  if (!tensor.defined() || tensor.dim() == 1) return vector;
+  check_dense(tensor, name);
+  vector.sample_stride = tensor.stride(0);
+  return vector;
 }
 
 // Tells autograd of a change in place, and ends any copy-on-write sharing.

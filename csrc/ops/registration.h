@@ -1,4 +1,4 @@
-// Defines operators. Only batch_norm and lrn are public.
+// Defines operators. Those whose names start with an underscore are private.
 #pragma once
 
 #include <torch/csrc/autograd/autograd_not_implemented_fallback.h>

@@ -1,4 +1,4 @@
-// A short cut from Python to the batch_norm operator. On a small tensor, going through torch.ops
+// A short cut from Python to the norms' operators. On a small tensor, going through torch.ops
 // costs more than the kernel does.
 #include <ATen/PythonTorchFunctionTLS.h>
 #include <ATen/SavedTensorHooks.h>
@@ -6,7 +6,8 @@
 #include <torch/csrc/Exceptions.h>
 #include <torch/csrc/autograd/python_variable.h>
 
-#include "ops/batch_norm/public.h"
+#include "ops/norm/batch_norm.h"
+#include "ops/norm/group_norm.h"
 #include "python/modules.h"
 
 namespace {
@@ -82,7 +83,7 @@ PyObject* batch_norm(PyObject*, PyObject* const* args, Py_ssize_t count) {
     const pybind11::gil_scoped_release release;
     output = std::get<0>(op.call(*input, mean, variance, args[5] == Py_True, momentum,
                                  args[11] == Py_True, counter, cumulative, false, weight, bias,
-                                 residual, eps, activation, slope, slopes, mask));
+                                 residual, eps, activation, slope, slopes, mask, 0));
   }
   return THPVariable_Wrap(std::move(output.defined() ? output : *input));
   END_HANDLE_TH_ERRORS
@@ -107,6 +108,73 @@ PyObject* accepts(PyObject*, PyObject* const* args, Py_ssize_t count) {
   END_HANDLE_TH_ERRORS
 }
 
+// The verdicts, the input, and the fields of a Groups from _group_norm/arguments.py.
+struct GroupArguments {
+  static constexpr int kCount = 10;
+  OptionalTensor input, mean, variance, weight, bias;
+  std::optional<int64_t> groups;
+  bool use_input_stats;
+  double momentum, eps;
+
+  bool read(PyObject* const* args) {
+    PyObject* const verdicts = *args++;
+    if (args[1] != Py_None) {
+      if (!PyLong_CheckExact(args[1])) return false;
+      int overflow;  // Then it gives -1, which is refused.
+      groups = PyLong_AsLongLongAndOverflow(args[1], &overflow);
+    }
+    use_input_stats = args[6] == Py_True;
+    return read_tensor(args[0], input) && input && is_served(*input, verdicts) &&
+           read_tensor(args[2], mean) && read_tensor(args[3], variance) &&
+           read_tensor(args[4], weight) && read_tensor(args[5], bias) && PyBool_Check(args[6]) &&
+           read_float(args[7], momentum) && read_float(args[8], eps);
+  }
+
+  bool are_accepted() const {
+    return dnnl_norm::group_norm_accepts(*input, groups, mean, variance, weight, bias,
+                                         use_input_stats, momentum, eps);
+  }
+};
+
+// Takes GroupArguments. Returns None unless it can read them.
+PyObject* group_accepts(PyObject*, PyObject* const* args, Py_ssize_t count) {
+  HANDLE_TH_ERRORS
+  GroupArguments call;
+  if (count != GroupArguments::kCount || !call.read(args)) Py_RETURN_NONE;
+  return PyBool_FromLong(call.are_accepted());
+  END_HANDLE_TH_ERRORS
+}
+
+// Takes GroupArguments, an Epilogue's fields, a sample's scale and shift, and `inplace`. Returns
+// None, having done nothing, unless the call is an ordinary one that stock would take too.
+PyObject* group_norm(PyObject*, PyObject* const* args, Py_ssize_t count) {
+  HANDLE_TH_ERRORS
+  GroupArguments call;
+  PyObject* const* const rest = args + GroupArguments::kCount;
+  OptionalTensor residual, slopes, scale, shift;
+  std::optional<std::string_view> activation;
+  double slope = 0;
+  if (!(count == GroupArguments::kCount + 6 && is_plain_eager() && call.read(args) &&
+        read_tensor(rest[0], residual) && read_name(rest[1], activation) &&
+        (read_float(rest[2], slope) || (activation == "prelu" && read_tensor(rest[2], slopes))) &&
+        read_tensor(rest[3], scale) && read_tensor(rest[4], shift) && PyBool_Check(rest[5]) &&
+        call.are_accepted())) {
+    Py_RETURN_NONE;
+  }
+  using Eager = dnnl_norm::Operator<dnnl_norm::group_norm_eager>;
+  const auto& op = dnnl_norm::find_operator<Eager::kernel>("dnnl_norm::_group_norm_eager");
+  Tensor output;
+  {
+    const pybind11::gil_scoped_release release;
+    output = std::get<0>(op.call(*call.input, call.groups, call.mean, call.variance,
+                                 call.use_input_stats, call.momentum, scale, shift,
+                                 rest[5] == Py_True, false, call.weight, call.bias, residual,
+                                 call.eps, activation, slope, slopes, {}, 0));
+  }
+  return THPVariable_Wrap(std::move(output.defined() ? output : *call.input));
+  END_HANDLE_TH_ERRORS
+}
+
 PyMethodDef fast_method(const char* name,
                         PyObject* (*function)(PyObject*, PyObject* const*, Py_ssize_t)) {
   return {name, reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(function)), METH_FASTCALL};
@@ -114,6 +182,8 @@ PyMethodDef fast_method(const char* name,
 
 PyMethodDef methods[] = {fast_method("accepts", accepts),
                          fast_method("batch_norm", batch_norm),
+                         fast_method("group_accepts", group_accepts),
+                         fast_method("group_norm", group_norm),
                          fast_method("members", dnnl_norm::modules::members),
                          fast_method("is_as_expected", dnnl_norm::modules::is_as_expected),
                          {}};

@@ -3,8 +3,8 @@
 // for BatchNorm's two passes and for LRN across channels.
 #include <cstdio>
 
-#include "cpu/batch_norm/partition.h"
 #include "cpu/lrn/tiling.h"
+#include "cpu/norm/partition.h"
 
 using namespace dnnl_norm;
 using namespace dnnl_norm::cpu;

@@ -22,7 +22,8 @@ TREES = {
 # From the bottom up. A part imports only itself, and parts of earlier rows.
 LAYERS = [
     ["_core", "_lib"],
-    ["_batch_norm", "_lrn", "_overlay"],
+    ["_norm"],
+    ["_batch_norm", "_group_norm", "_lrn", "_overlay"],
     ["functional", "primitives", "_sync", "_statistics", "_recompute", "_self_check"],
     ["_convert", "_backend"],
     ["_benchmark"],
@@ -87,7 +88,7 @@ def test_one_file_names_torchs_private_api_and_one_each_operator():
     ours = our_own_names()
     for module, tree in TREES.items():
         foreign = set(private_names_in(tree)) - ours
-        if module.endswith(("_batch_norm.ops", "_lrn.ops")):
+        if module.endswith(("_norm.ops", "_lrn.ops")):
             foreign = {name for name in foreign if not hasattr(dn._core.library.ops, name)}
         assert bool(foreign) == (module == torch_private.__name__), f"{module} names {foreign}"
 

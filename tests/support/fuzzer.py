@@ -34,6 +34,8 @@ NONSENSE = {
     "convention": ["caffe"],
     "strides": [[1], [0, 0, 0], [-1, 1], [2**62] * 4],
     "wanted": [[], [True] * 5],
+    "group_size": [-1, 7, 2**62],
+    "num_groups": [0, -1, 7, 2**62],
 }
 
 
@@ -69,7 +71,10 @@ class Arguments:
         kinds["rows"] = [rng.randint(1, 3), 1 + 2 * shape[1]], torch.float64
         kinds["workspace"] = [(math.prod(shape) + 7) // 8 + 8], torch.uint8
         kinds["slopes"] = [rng.choice([1, shape[1]])], wide
+        kinds["sample_scale"] = kinds["sample_shift"] = shape[:2], wide
         choices = {
+            "group_size": [0],  # The operators with `num_groups` pass others on.
+            "num_groups": [1, shape[1], math.gcd(shape[1], 3), *[None] * 3 * name.startswith("_")],
             "activation": [*oracle.ACTIVATIONS, "prelu"],
             "size": [1, 2, 3, 4],
             "algorithm": [0xAFF, 0xBFF],
@@ -97,6 +102,10 @@ class Arguments:
                 call[key] = rng.choice(
                     choices.get(key, [True, False] if kind == "bool" else [0.1, 0.6])
                 )
+        if call.get("num_groups") and "use_input_stats" in call:
+            call.update(running_mean=None, running_var=None, use_input_stats=True)
+        if name == "_group_norm_eager":
+            call["mask"] = None
         if "wanted" in call and call["slopes"] is None:
             call["wanted"][4] = False
         if call.get("workspace") is not None:
@@ -215,6 +224,27 @@ def expected_forward(name, a, returned):
     return [y, stats], written
 
 
+def expected_groups(name, a, returned):
+    x, written = a["input"], {}
+    if not x.numel():
+        return [], {}
+    count = a.get("num_groups") or x.shape[1]
+    variance, mean = torch.var_mean(x.reshape(len(x), count, -1), 2, correction=0, keepdim=True)
+    if not a.get("use_input_stats", True):
+        mean, variance = (a[key].view(1, -1, 1) for key in ("running_mean", "running_var"))
+    elif a.get("running_mean") is not None:
+        size = x[0, 0].numel()
+        for key, batch in ("running_mean", mean), ("running_var", variance * size / (size - 1)):
+            written[key] = updated(a, written, key, batch.mean(0).flatten())
+    z = ((x.reshape(len(x), count, -1) - mean) / (variance + a["eps"]).sqrt()).view(x.shape)
+    for key in "weight", "bias", "sample_scale", "sample_shift":
+        if a[key] is not None:
+            values = a[key].reshape(-1, x.shape[1], *[1] * (x.dim() - 2))
+            z = z * values if key in ("weight", "sample_scale") else z + values
+    y = activate(a, z if a["residual"] is None else z + a["residual"])
+    return ([], written | {"input": y}) if returned[0] is None else ([y], written)
+
+
 def read_tag(workspace, shape):
     size = (math.prod(shape) + 7) // 8
     return int.from_bytes(workspace[size : size + 8].byte().tolist(), sys.byteorder)
@@ -283,7 +313,12 @@ def expected_answer(name, a, returned):
     """A yes is a promise that the call succeeds."""
     if returned[0].numel():
         arguments = [t.clone() if isinstance(t, torch.Tensor) else t for t in a.values()]
-        torch.ops.dnnl_norm.batch_norm(*arguments)
+        if name == "_batch_norm_accepts":
+            torch.ops.dnnl_norm.batch_norm(*arguments)
+        elif a["num_groups"] is None:
+            torch.ops.dnnl_norm.instance_norm(arguments[0], *arguments[2:])
+        else:
+            torch.ops.dnnl_norm.group_norm(*arguments[:2], *arguments[4:6], arguments[-1])
     return [], {}
 
 
@@ -307,7 +342,7 @@ def run_call(name, call, source):
     before = {k: oracle.exact(v) if isinstance(v, torch.Tensor) else v for k, v in call.items()}
     pair = [t for k, t in call.items() if k.endswith(("mean", "var", "variance")) and t is not None]
     before["one_dummy"] = len(pair) == 2 and pair[0].data_ptr() == pair[1].data_ptr()
-    if name.lstrip("_").removesuffix("_eager") == "batch_norm" and call["input"] is not None:
+    if name.removesuffix("_eager").endswith("_norm") and call["input"] is not None:
         residual = call["residual"]  # The public operator rounds it to the input's dtype.
         before["residual"] = (
             None if residual is None else oracle.exact(residual.to(call["input"].dtype))
@@ -320,8 +355,9 @@ def run_call(name, call, source):
     else:
         accepted, returned = True, returned if isinstance(returned, tuple) else (returned,)
         by_argument = {"size": expected_lrn, "rows": expected_merge, "workspace": expected_backward}
+        by_argument["sample_scale"] = expected_groups
         reference = next((by_argument[key] for key in call if key in by_argument), expected_forward)
-        if name == "_batch_norm_accepts":
+        if name.endswith("_accepts"):
             reference, before, accepted = expected_answer, call, returned[0].numel() == 1
         values, written = reference(name, before, returned)
         for index, (actual, expected) in enumerate(zip(returned, values, strict=False)):

@@ -9,14 +9,16 @@ from torch.utils._pytree import tree_leaves
 
 import torch_dnnl_norm as dn
 
+from support.compiling import GROUP_OPERATORS
+
 
 def randomize(model):
-    """Gives every BatchNorm values under which a skipped or misplaced layer shows."""
+    """Gives every norm values under which a skipped or misplaced layer shows."""
     with torch.no_grad():
         for module in model.modules():
-            if hasattr(module, "running_var"):
+            if hasattr(module, "running_var") or isinstance(module, torch.nn.GroupNorm):
                 for name in ("weight", "bias", "running_mean", "running_var"):
-                    if (tensor := getattr(module, name)) is not None:
+                    if (tensor := getattr(module, name, None)) is not None:
                         tensor.uniform_(
                             *((0.5, 1.5) if name in ("weight", "running_var") else (-1, 1))
                         )
@@ -72,6 +74,8 @@ def compiled_calls(model, *inputs, fullgraph=True):
         for node in (node for part in module.modules() for node in part.graph.nodes):
             if node.target is torch.ops.dnnl_norm.batch_norm.default:
                 calls.append((node.args[8], node.args[10] is not None))
+            elif node.target in GROUP_OPERATORS:
+                calls.append((node.args[-6], node.args[-4] is not None))
         return module
 
     torch.compiler.reset()

@@ -17,8 +17,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 import torch_dnnl_norm as dn
-from torch_dnnl_norm._batch_norm.arguments import Epilogue
 from torch_dnnl_norm._batch_norm.state import state_of, update_running
+from torch_dnnl_norm._norm.epilogue import Epilogue
 from torch_dnnl_norm._sync import exchange, reference, training
 from torch_dnnl_norm._sync import function as sync_function
 

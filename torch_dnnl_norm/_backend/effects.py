@@ -37,7 +37,9 @@ def _spellings(names: str) -> frozenset[object]:
 _NORMS = frozenset([F.batch_norm, torch.batch_norm, *nodes.OUR_BATCH_NORM])
 _ACTIVATIONS = [spelling.callee for _, spelling in activations.SPELLINGS]
 # These take any strides. They return a new tensor, or their first argument itself.
-_ANY_LAYOUT = frozenset([*_NORMS, *nodes.OUR_LRN, *_ACTIVATIONS]) | _spellings(
+_ANY_LAYOUT = frozenset(
+    [*_NORMS, *nodes.OUR_GROUP_NORM, *nodes.OUR_INSTANCE_NORM, *nodes.OUR_LRN, *_ACTIVATIONS]
+) | _spellings(
     "add add_ iadd sub mul mul_ imul truediv cat concat mean conv2d local_response_norm "
     "max_pool2d avg_pool2d adaptive_avg_pool2d interpolate pad dropout dropout2d "
     "sigmoid hardsigmoid"
@@ -51,6 +53,7 @@ _READERS = frozenset([getattr]) | _spellings(
     "neg abs div floordiv mod pow square sqrt rsqrt exp log sin cos tanh clamp where softplus "
     "eq ne lt le gt ge sum var std amax amin max min argmax cumsum softmax log_softmax "
     "linear matmul bmm einsum conv1d conv3d conv_transpose2d layer_norm group_norm "
+    "instance_norm conv_transpose3d "
     "max_pool1d max_pool3d avg_pool1d avg_pool3d adaptive_max_pool2d adaptive_avg_pool1d "
     "adaptive_avg_pool3d grid_sample scaled_dot_product_attention cross_entropy mse_loss"
 )
@@ -64,7 +67,7 @@ def takes_any_layout(node: Node) -> bool:
 def reads_only_metadata(node: Node) -> bool:
     """Whether `node` asks a tensor for something that depends on neither data nor strides."""
     asked = node.args[1] if target(node) is getattr else target(node)
-    return asked in _METADATA or asked is nodes.ACCEPTS
+    return asked in _METADATA or asked in nodes.ACCEPTS
 
 
 def is_understood(node: Node) -> bool:
@@ -92,8 +95,11 @@ def _written_operands(node: Node) -> list[object]:
     if not is_understood(node):
         return [*node.all_input_nodes]
     if target(node) in _NORMS:
-        call = nodes.batch_norm_arguments(node)
+        call = nodes.norm_arguments(node, nodes.BatchNormArguments)
         return [] if call.training is False else [call.running_mean, call.running_var]
+    if target(node) in nodes.INSTANCE_NORMS:
+        instance = nodes.norm_arguments(node, nodes.InstanceNormArguments)
+        return [] if instance.use_input_stats is False else [*instance[1:3]]
     return [argument(node, 0, "input")] if is_in_place(node) else []
 
 

@@ -1,12 +1,14 @@
-"""Replaces BatchNorm -> adds -> activation, and LRN, with our operators in Dynamo's graph.
+"""Replaces norm -> adds -> activation, and LRN, with our operators in Dynamo's graph.
 
-The fused operator runs where the last add was, or else where the norm was. So the norm may run
-later than it was written, and the activation earlier.
+GroupNorm and InstanceNorm may first have a scale and a shift for each sample. The fused operator
+runs where the last add or product was, or else where the norm was. So the norm may run later than
+it was written, and the activation earlier.
 """
 
 import operator
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,9 +16,10 @@ from torch.fx import Graph, Node
 from torch.fx.node import Argument, Target
 
 from .._core import activations
+from .._core.checks import FLOAT_DTYPES
 from . import effects, eligibility, nodes
 from .effects import Accesses, may_overlap, memories
-from .nodes import BatchNormArguments, argument, target, tensor
+from .nodes import BatchNormArguments, GroupNormArguments, NormArguments, argument, target, tensor
 
 
 @dataclass
@@ -27,6 +30,11 @@ class _Chain:
     place: Node
     addends: list[Node] = field(default_factory=list)
     activation: tuple[str | None, Argument] = (None, activations.DEFAULT_SLOPE)
+    scale: Node | None = None
+    shift: Node | None = None
+
+    def through(self, node: Node, **changes: Any) -> "_Chain":
+        return replace(self, members=[*self.members, node], place=node, **changes)
 
 
 def fuse(graph: Graph) -> None:
@@ -35,8 +43,10 @@ def fuse(graph: Graph) -> None:
     for node in list(graph.nodes):
         call = eligibility.batch_norm(node)
         if call and _treats_statistics_alike(node, call, accesses, ours):
-            if _replace_batch_norm(_chain_from(node, call, accesses), call, accesses):
+            if _replace_norm(_chain_from(node, call, accesses), call, accesses):
                 ours.add(node)
+        elif group_call := eligibility.group_norm(node):
+            _replace_norm(_chain_from(node, group_call, accesses), group_call, accesses)
         elif lrn_call := eligibility.lrn(node):
             _replace(_Chain([node], node), accesses, nodes.LRN.default, *lrn_call)
 
@@ -53,12 +63,34 @@ def _treats_statistics_alike(
     return not accesses.may_change_before_backward(norm, *statistics)
 
 
-def _chain_from(norm: Node, call: BatchNormArguments, accesses: Accesses) -> _Chain:
-    chain, reader = _Chain([norm], norm), _only_reader(norm)
+def _modulated(chain: _Chain) -> _Chain:
+    """With a scale and then a shift for each sample, where those follow."""
+    for name, operand_of in ("scale", nodes.factor), ("shift", nodes.addend):
+        reader = _only_reader(chain.place)
+        if reader is None or (operand := operand_of(reader, chain.place)) is None:
+            continue
+        if _is_for_cells(operand, chain.members[0]) and _can_wait(chain, reader, operand):
+            chain = chain.through(reader, **{name: operand})
+    return chain
+
+
+def _is_for_cells(operand: Node, norm: Node) -> bool:
+    values, ours = tensor(operand), tensor(norm)
+    if values is None or ours is None or values.device != ours.device:
+        return False
+    shape = (*ours.shape[:2], *[1] * (ours.dim() - 2))
+    return values.dtype in FLOAT_DTYPES and nodes.always_equal(values.shape, shape)
+
+
+def _chain_from(norm: Node, call: NormArguments, accesses: Accesses) -> _Chain:
+    chain = _Chain([norm], norm)
+    if not isinstance(call, BatchNormArguments):
+        chain = _modulated(chain)
+    reader = _only_reader(chain.place)
     while reader is not None and (addend := nodes.addend(reader, chain.place)) is not None:
-        if not _can_add(chain, reader, addend):
+        if not (_are_alike(tensor(norm), tensor(addend)) and _can_wait(chain, reader, addend)):
             break
-        chain = _Chain([*chain.members, reader], reader, [*chain.addends, addend])
+        chain = chain.through(reader, addends=[*chain.addends, addend])
         reader = _only_reader(reader)
     if reader is None or (found := nodes.activation(reader)) is None:
         return chain
@@ -98,20 +130,20 @@ def _are_alike(first: Tensor | None, second: Tensor | None) -> bool:
     )
 
 
-def _can_add(chain: _Chain, add: Node, addend: Node) -> bool:
-    """Whether `add` neither broadcasts nor promotes, and all before it can wait until then."""
+def _can_wait(chain: _Chain, step: Node, operand: Node) -> bool:
+    """Whether `step`'s result is like the norm's, and all before it can wait until then."""
     norm = chain.members[0]
-    ours, total = tensor(norm), tensor(add)
-    if ours is None or total is None or not _are_alike(ours, tensor(addend)):
+    ours, result = tensor(norm), tensor(step)
+    if ours is None or result is None or not _are_alike(ours, result):
         return False
-    if not nodes.always_equal(ours.stride(), total.stride()):
+    if not nodes.always_equal(ours.stride(), result.stride()):
         return False
     operands, statistics = memories(norm.all_input_nodes), effects.written(norm)
-    operands |= memories(chain.addends)
-    return not may_overlap(statistics, memories([addend])) and not any(
+    operands |= memories([*chain.addends, chain.scale, chain.shift])
+    return not may_overlap(statistics, memories([operand])) and not any(
         may_overlap(effects.written(node), operands)
         or may_overlap(memories(node.all_input_nodes), statistics)
-        for node in _between(chain.place, add)
+        for node in _between(chain.place, step)
     )
 
 
@@ -126,12 +158,12 @@ def _can_take_slopes(norm: Node, prelu: Node, slopes: Argument) -> bool:
     )
 
 
-def _can_save_addends(chain: _Chain, call: BatchNormArguments, accesses: Accesses) -> bool:
+def _can_save_addends(chain: _Chain, call: NormArguments, accesses: Accesses) -> bool:
     """Without bits, backward reads the bias and residual, which stock leaves writable."""
     if not nodes.needs_gradient(chain.members[-1]):
         return True
     residual = chain.addends[0] if len(chain.addends) == 1 else None  # A sum of them is ours.
-    if accesses.writers_after(chain.place, call.bias, residual):
+    if accesses.writers_after(chain.place, call.bias, chain.shift, residual):
         return False
     if residual is None or not accesses.is_seen_outside(residual):
         return True
@@ -144,15 +176,18 @@ def _can_save_addends(chain: _Chain, call: BatchNormArguments, accesses: Accesse
     )
 
 
-def _replace_batch_norm(chain: _Chain, call: BatchNormArguments, accesses: Accesses) -> bool:
+def _replace_norm(chain: _Chain, call: NormArguments, accesses: Accesses) -> bool:
     name, slope = chain.activation
     residual = next(iter(chain.addends), None)
     for other in chain.addends[1:]:
         total = tensor(residual) + tensor(other)  # type: ignore[operator]
         residual = nodes.insert(chain.place, total, operator.add, residual, other)
-    epilogue = (0.0, residual, slope) if name == "prelu" else (slope, residual)
+    epilogue = (0.0, residual, slope) if name == "prelu" else (slope, residual, None)
     rest = *call[1:], name, *epilogue
-    return _replace(chain, accesses, nodes.BATCH_NORM.default, call.input, *rest)
+    if isinstance(call, BatchNormArguments):
+        return _replace(chain, accesses, nodes.BATCH_NORM.default, call.input, *rest)
+    ours = nodes.GROUP_NORM if isinstance(call, GroupNormArguments) else nodes.INSTANCE_NORM
+    return _replace(chain, accesses, ours.default, call.input, *rest, chain.scale, chain.shift)
 
 
 def _replace(
@@ -167,7 +202,7 @@ def _replace(
     needs_copy = layout != nodes.layout_of(source)
     if needs_copy and accesses.may_change_before_backward(chain.members[0], input):
         return False
-    if source.dtype != result.dtype:  # Autocast widens some of the steps of stock's LRN.
+    if source.dtype != result.dtype:  # Autocast widens stock's LRN, and on CUDA its GroupNorm.
         input = nodes.insert(chain.place, source.to(result.dtype), "to", input, result.dtype)
     if layout is not None and needs_copy:
         input = nodes.insert_copy(chain.place, input, result, layout)

@@ -1,10 +1,12 @@
 """Reads the nodes of Dynamo's graph, in each of the ways that Python can spell them."""
 
 import math
+import operator
 from collections.abc import Callable
-from typing import NamedTuple, TypeGuard
+from typing import NamedTuple, TypeGuard, TypeVar
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.fx import Node
 from torch.fx.node import Argument, Target
@@ -12,11 +14,18 @@ from torch.fx.node import Argument, Target
 from .._batch_norm import ops
 from .._core import activations, torch_private
 from .._core.additions import addition
+from .._group_norm import ops as group_ops
 from .._lrn.ops import PUBLIC as LRN
 
-BATCH_NORM, ACCEPTS = ops.PUBLIC, ops.ACCEPTS
+BATCH_NORM, GROUP_NORM, INSTANCE_NORM = ops.PUBLIC, group_ops.GROUP_NORM, group_ops.INSTANCE_NORM
+ACCEPTS = (ops.ACCEPTS, group_ops.ACCEPTS)
 OUR_BATCH_NORM = (BATCH_NORM.default, BATCH_NORM)
+OUR_GROUP_NORM = (GROUP_NORM.default, GROUP_NORM)
+OUR_INSTANCE_NORM = (INSTANCE_NORM.default, INSTANCE_NORM)
 OUR_LRN = (LRN.default, LRN)
+_OURS = (*OUR_BATCH_NORM, *OUR_GROUP_NORM, *OUR_INSTANCE_NORM, *OUR_LRN)
+INSTANCE_NORMS = (F.instance_norm, torch.instance_norm, *OUR_INSTANCE_NORM)
+_PRODUCTS = (operator.mul, torch.mul, "mul")
 _DISTRUSTED = "dnnl_norm_distrusted"
 
 
@@ -31,6 +40,33 @@ class BatchNormArguments(NamedTuple):
     training: Argument = False
     momentum: Argument = 0.1
     eps: Argument = 1e-5
+
+
+class InstanceNormArguments(NamedTuple):
+    """In the order of `F.instance_norm` and of our operator."""
+
+    input: Argument = None
+    running_mean: Argument = None
+    running_var: Argument = None
+    weight: Argument = None
+    bias: Argument = None
+    use_input_stats: Argument = True
+    momentum: Argument = 0.1
+    eps: Argument = 1e-5
+
+
+class GroupNormArguments(NamedTuple):
+    """In the order of `F.group_norm` and of our operator."""
+
+    input: Argument = None
+    num_groups: Argument = None
+    weight: Argument = None
+    bias: Argument = None
+    eps: Argument = 1e-5
+
+
+NormArguments = BatchNormArguments | InstanceNormArguments | GroupNormArguments
+_Arguments = TypeVar("_Arguments", BatchNormArguments, InstanceNormArguments, GroupNormArguments)
 
 
 class LrnArguments(NamedTuple):
@@ -55,19 +91,19 @@ def name(node: Node) -> str:
 
 
 def is_ours(node: Node) -> bool:
-    return target(node) in OUR_BATCH_NORM or target(node) in OUR_LRN
+    return target(node) in _OURS
 
 
 def argument(node: Node, position: int, name: str, default: Argument = None) -> Argument:
     return node.args[position] if position < len(node.args) else node.kwargs.get(name, default)
 
 
-def batch_norm_arguments(node: Node) -> BatchNormArguments:
-    names: tuple[str, ...] = BatchNormArguments._fields
+def norm_arguments(node: Node, kind: type[_Arguments]) -> _Arguments:
+    names: tuple[str, ...] = kind._fields
     given = {name: value for name, value in node.kwargs.items() if name in names}
-    if target(node) is torch.batch_norm:
+    if target(node) in (torch.batch_norm, torch.instance_norm):
         names = ("input", "weight", "bias", "running_mean", "running_var", *names[5:])
-    return BatchNormArguments(**dict(zip(names, node.args, strict=False)), **given)
+    return kind(**dict(zip(names, node.args, strict=False)), **given)
 
 
 def activation(node: Node) -> activations.Recognized | None:
@@ -81,6 +117,14 @@ def addend(node: Node, operand: Node) -> Node | None:
     if (found := addition(target(node), node.args, node.kwargs)) is None:
         return None
     other = found.right if found.left is operand else None if found.in_place else found.left
+    return other if isinstance(other, Node) and other is not operand else None
+
+
+def factor(node: Node, operand: Node) -> Node | None:
+    """What `node` multiplies `operand` by, if it is a plain product."""
+    if target(node) not in _PRODUCTS or len(node.args) != 2 or node.kwargs:
+        return None
+    other = node.args[node.args[0] is operand]
     return other if isinstance(other, Node) and other is not operand else None
 
 

@@ -1,10 +1,8 @@
-"""The two values that describe a BatchNorm call, beside its input."""
+"""What describes a BatchNorm call, beside its input and its Epilogue."""
 
 from typing import NamedTuple
 
 from torch import Tensor
-
-from .._core.activations import DEFAULT_SLOPE, Activation
 
 
 class State(NamedTuple):
@@ -18,21 +16,3 @@ class State(NamedTuple):
     momentum: float | None  # None for a cumulative average, which needs the counter.
     eps: float
     counter: Tensor | None = None  # Advanced by one, if the input is accepted.
-
-
-class Epilogue(NamedTuple):
-    """What follows the normalization: ``activation(... + residual)``."""
-
-    residual: Tensor | None = None
-    activation: Activation | None = None
-    slope: float | Tensor = DEFAULT_SLOPE  # A tensor for "prelu", and a number for any other.
-
-    def tensors(self) -> tuple[Tensor | None, Tensor | None]:
-        """The residual and the learned slopes: what can get a gradient."""
-        return self.residual, self.slope if isinstance(self.slope, Tensor) else None
-
-    def with_tensors(self, residual: Tensor | None, slopes: Tensor | None) -> "Epilogue":
-        return Epilogue(residual, self.activation, self.slope if slopes is None else slopes)
-
-
-NO_EPILOGUE = Epilogue()

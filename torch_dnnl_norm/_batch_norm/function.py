@@ -7,11 +7,12 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from .._core import checks
-from .._core.activations import check_activation
 from .._core.routing import has_kernels, is_transformed, uses_kernels
+from .._norm.epilogue import Epilogue, check_fit, checked_epilogue
+from .._norm.observer import are_hooks_exact, current_observer
+from .._norm.ops import Transform
 from . import masked, ops, reference
-from .arguments import Epilogue, State
-from .observer import are_hooks_exact, current_observer
+from .arguments import State
 from .state import run_counted
 
 _NUMBERS = (float, int)
@@ -81,7 +82,7 @@ def _normalize(
         )
     exact_hooks = bool(are_hooks_exact())
     observer = current_observer()
-    transform = ops.Transform(weight, bias, eps, epilogue, mask)
+    transform = Transform(weight, bias, eps, epilogue, mask)
     if observer is None and (torch.compiler.is_compiling() or not (inplace or exact_hooks)):
         return ops.batch_norm(input, state, transform)
     inplace = inplace and observer is None  # It may rebuild something from the input.
@@ -93,37 +94,7 @@ def _normalize(
     return output
 
 
-def checked_epilogue(epilogue: Epilogue) -> Epilogue:
-    """With a slope of the type that its activation takes."""
-    residual, activation, slope = epilogue
-    check_activation(activation)
-    if activation == "prelu":
-        checks.check_tensor("negative_slope", slope)
-    elif type(slope) is not float:
-        return Epilogue(residual, activation, checks.real("negative_slope", slope))
-    return epilogue
-
-
 def check_tensors(input: Tensor, state: State, epilogue: Epilogue) -> None:
-    residual, slopes = epilogue.tensors()
-    checks.check_tensor("input", input)
+    check_fit(epilogue, input)
     for name, value in zip(("running_mean", "running_var", "weight", "bias"), state, strict=False):
         checks.check_tensor(name, value, optional=True)
-    checks.check_tensor("residual", residual, optional=True)
-    if not isinstance(input, Tensor) or torch.jit.is_tracing():
-        return
-    # The reference would broadcast these, or fail only after updating the running statistics.
-    if isinstance(residual, Tensor) and (
-        residual.shape != input.shape or residual.device != input.device
-    ):
-        raise RuntimeError(
-            f"expected residual to have the input's shape {list(input.shape)} on {input.device}, "
-            f"but got {list(residual.shape)} on {residual.device}"
-        )
-    if slopes is None or input.dim() < 2:
-        return
-    if slopes.device != input.device or (slopes.numel() != 1 and slopes.numel() != input.size(1)):
-        raise RuntimeError(
-            f"expected negative_slope to have one value, or one for each of {input.size(1)} "
-            f"channels, on {input.device}, but got shape {list(slopes.shape)} on {slopes.device}"
-        )

@@ -4,18 +4,14 @@ import operator
 from typing import Any
 
 from torch import nn
-from torch.fx import Proxy, Tracer
+from torch.fx import Proxy
 
 from .._core import torch_private
 from .._core.torch_private import BatchNormBase
+from .._norm.epilogue import NO_EPILOGUE, Epilogue
+from .._norm.fx import path_of
 from . import reference
-from .arguments import NO_EPILOGUE, Epilogue
 from .state import is_frozen, state_of
-
-
-def path_of(layer: nn.Module, input: Proxy) -> str | None:
-    """The name of `layer` in the module that is being traced."""
-    return input.tracer.path_of_module(layer) if isinstance(input.tracer, Tracer) else None
 
 
 def trace_masked(layer: nn.Module, input: Proxy, epilogue: Epilogue, mask: Any) -> Any:

@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 
 from .._core import checks
+from .._norm.epilogue import Epilogue
 from . import reference
-from .arguments import Epilogue, State
+from .arguments import State
 from .state import update_running
 
 

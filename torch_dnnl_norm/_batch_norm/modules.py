@@ -8,8 +8,8 @@ from .._core import checks, other_tools
 from .._core.activations import DEFAULT_SLOPE, Activation, check_activation
 from .._core.enums import RELU_FLAGS, Flags, checked_flags
 from .._core.torch_private import BatchNormBase
+from .._norm.epilogue import Epilogue
 from . import reference
-from .arguments import Epilogue
 from .function import normalize
 from .fx import trace_layer, trace_masked
 from .state import state_of

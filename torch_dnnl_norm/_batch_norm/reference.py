@@ -7,16 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .._core.activations import activate
-
-
-def finish(
-    z: Tensor, residual: Tensor | None, activation: str | None, slope: float | Tensor
-) -> Tensor:
-    """The epilogue."""
-    if residual is not None:
-        z = z + residual.type_as(z)
-    return activate(z, activation, slope)
+from .._norm.epilogue import finish
 
 
 def batch_norm(

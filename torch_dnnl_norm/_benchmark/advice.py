@@ -17,7 +17,7 @@ def about_fusing(converted: nn.Module, inputs: Inputs) -> tuple[str, ...]:
     except RuntimeError:  # That run has no gradients, which some models cannot do without.
         layers = report(converted)
     if not layers:
-        return ("Nothing was converted: the model has no BatchNorm or LRN layer.",)
+        return ("Nothing was converted: the model has no norm layer that we have kernels for.",)
     any_converted = any(layer.converted for layer in layers)
     blocked = [layer for layer in layers if layer.converted == any_converted]
     if any(layer.reason is None or layer.residual for layer in blocked):

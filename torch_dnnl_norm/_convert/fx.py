@@ -7,8 +7,9 @@ from typing import Any
 from torch import nn
 from torch.fx import Graph, Proxy
 
-from .._batch_norm.fx import path_of, trace_layer
+from .._batch_norm.fx import trace_layer
 from .._core.torch_private import BatchNormBase, is_hooked
+from .._norm.fx import path_of
 from .._overlay import change_setting, copy_settings, has_foreign
 from .running.callees import Derivation
 

@@ -3,15 +3,15 @@
 import contextlib
 import sys
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from .._batch_norm.modules import FusedBatchNorm
 from .._core import torch_private
 from .._core.activations import Activation
+from .._core.carriers import is_carrier
 from .._core.devices import serves
 from .._core.isolation import cloned, random_state_kept
 from .analysis import Outcome
@@ -38,7 +38,7 @@ class Observation(Executor):
         self.outcomes[norm.layer].append(Outcome(activation, norm.residual is not None, cause))
         return super().finish(norm, activation, slope, cause)
 
-    def note_lone(self, layer: FusedBatchNorm, args: Any, kwargs: dict[str, Any]) -> None:
+    def note_lone(self, layer: Any, args: Any, kwargs: dict[str, Any]) -> None:
         residual = args[1] if len(args) > 1 else kwargs.get("residual")
         self.outcomes[layer].append(Outcome(layer.activation, residual is not None, None))
 
@@ -46,7 +46,7 @@ class Observation(Executor):
 def _why_declined(x: Any) -> str:
     if not isinstance(x, Tensor):
         return f"its input is a {type(x).__name__}, not a tensor"
-    if type(x) not in TENSORS:
+    if type(x) not in TENSORS and not is_carrier(type(x)):
         return (
             f"its input is a {type(x).__name__}, a subclass of Tensor, so stock runs it: "
             "pass the model x.as_subclass(torch.Tensor)"
@@ -61,7 +61,7 @@ def _why_declined(x: Any) -> str:
 
 
 def observe(
-    model: nn.Module, inputs: tuple[Any, ...], keywords: dict[str, Any], lone: list[FusedBatchNorm]
+    model: nn.Module, inputs: tuple[Any, ...], keywords: dict[str, Any], lone: Sequence[nn.Module]
 ) -> Observation:
     """`lone` are layers of ours that derived code does not run. A hook on them changes nothing."""
     observation = Observation()

@@ -9,6 +9,7 @@ from torch.nn.modules.lazy import LazyModuleMixin
 
 from .._batch_norm.modules import FusedBatchNorm
 from .._core.checks import check_flag, check_model
+from .._group_norm.modules import FusedGroups
 from .._lrn.modules import LocalResponseNorm
 from .._overlay import has_foreign
 from .._sync import SyncBatchNorm
@@ -20,16 +21,18 @@ from .running.callees import describe
 from .running.norms import is_norm
 
 _Model = TypeVar("_Model", bound=nn.Module)
-OUR_LAYERS = (FusedBatchNorm, LocalResponseNorm)
+OUR_FUSED_LAYERS = (FusedBatchNorm, FusedGroups)
+OUR_LAYERS = (*OUR_FUSED_LAYERS, LocalResponseNorm)
 
 
 def convert(
     model: _Model, *, fuse: bool = True, portable: bool = False, recompute: bool = False
 ) -> _Model:
-    """Runs `model`'s BatchNorm and LRN layers on our kernels, fused with what follows them.
+    """Runs `model`'s norms on our kernels, fused with what follows them.
 
-    Changes the model in place and returns it. Its modules, parameters and buffers stay the same
-    objects under the same names. :func:`report` says what was fused.
+    Those are BatchNorm, GroupNorm, InstanceNorm and LRN. Changes the model in place and returns
+    it. Its modules, parameters and buffers stay the same objects under the same names.
+    :func:`report` says what was fused.
 
     Args:
         fuse: If False, only the norm layers change, and each runs alone.

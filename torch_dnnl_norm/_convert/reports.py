@@ -12,14 +12,11 @@ from .._overlay import has_foreign
 from .analysis import LOST, DryRun, Outcome
 from .conversions import Conversion
 from .observing import observe
-from .planning import OUR_LAYERS
+from .planning import OUR_FUSED_LAYERS, OUR_LAYERS
 from .reasons import UNKNOWN, Evidence
 from .running.norms import is_norm
 
-_OTHER_NORMS = (
-    *(nn.GroupNorm, nn.LayerNorm, nn.RMSNorm),
-    *(nn.InstanceNorm1d, nn.InstanceNorm2d, nn.InstanceNorm3d),
-)
+_OTHER_NORMS = (nn.LayerNorm, nn.RMSNorm)
 
 
 class Layer(NamedTuple):
@@ -63,7 +60,7 @@ def report(model: nn.Module, *inputs: Any, **keyword_inputs: Any) -> Report:
     check_model(model)
     analysis, observation = _analyse(model), None
     if inputs or keyword_inputs:
-        ours = (m for m in model.modules() if isinstance(m, FusedBatchNorm))
+        ours = (m for m in model.modules() if isinstance(m, OUR_FUSED_LAYERS))
         lone = [m for m in ours if m not in analysis.outcomes and Conversion.of(m) is None]
         observation = observe(model, inputs, keyword_inputs, lone)
     evidence, outcomes = Evidence(model, analysis, observation), (observation or analysis).outcomes
@@ -95,8 +92,9 @@ def _describe(
     is_lrn = isinstance(norm, nn.LocalResponseNorm)
     if not outcomes:
         ran = evidence.observation is not None
-        if isinstance(norm, FusedBatchNorm) and norm.activation is not None and not ran:
-            return True, norm.activation, norm._needs_residual, None
+        if isinstance(norm, OUR_FUSED_LAYERS) and norm.activation is not None and not ran:
+            adds = isinstance(norm, FusedBatchNorm) and norm._needs_residual
+            return True, norm.activation, adds, None
         if is_lrn and isinstance(norm, OUR_LAYERS):
             return True, None, False, None
         converted, reason = evidence.why_unseen(norm)

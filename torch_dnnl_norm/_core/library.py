@@ -108,7 +108,6 @@ ops = torch.ops.dnnl_norm
 # Whether the kernels serve each device that has been used, by its index. devices.py fills it in.
 CPU_INDEX = -1
 VERDICTS = {CPU_INDEX: True}
-short_cut, short_check = load_short_cut("batch_norm", VERDICTS), load_short_cut("accepts", VERDICTS)
 # Takes a module and names. Gives those attributes, ten times as quickly as `__getattr__`.
 # None if reading them might run any of the program's code.
 plain_members = load_short_cut("members", torch.nn.Module.__getattr__, torch_private.TABLES)

@@ -28,6 +28,7 @@ _NAMES = {
     "nn_builtins": ("torch._C:_nn", "convert"),
     "dispatch_modes": ("torch._C:_len_torch_dispatch_stack", "convert"),
     "without_function_modes": ("torch._C:DisableTorchFunction", "convert"),
+    "calls_subclasses": ("torch._C:_is_torch_function_enabled", "convert"),
     "function_modes": ("torch.overrides:_get_current_function_mode_stack", "convert"),
     "DefaultDeviceMode": ("torch.utils._device:DeviceContext", "convert"),
     "innermost_saved_hooks": ("torch._C:_autograd._top_saved_tensors_default_hooks", "recompute"),
@@ -76,8 +77,9 @@ def __getattr__(name: str) -> Any:
 
 if TYPE_CHECKING:
     from torch.nn.modules.batchnorm import _BatchNorm as BatchNormBase
+    from torch.nn.modules.instancenorm import _InstanceNorm as InstanceNormBase
 else:
-    BatchNormBase = nn.BatchNorm1d.__base__
+    BatchNormBase, InstanceNormBase = nn.BatchNorm1d.__base__, nn.InstanceNorm1d.__base__
 
 
 def constant_when_traced(function: _Function) -> _Function:
@@ -86,8 +88,16 @@ def constant_when_traced(function: _Function) -> _Function:
     return function
 
 
-def check_input_rank(layer: BatchNormBase, input: Tensor) -> None:
+def check_input_rank(layer: BatchNormBase | InstanceNormBase, input: Tensor) -> None:
     layer._check_input_dim(input)
+
+
+def unbatched_rank(layer: InstanceNormBase) -> int:
+    return layer._get_no_batch_dim()
+
+
+# What stock InstanceNorm's forward calls, and a subclass may override.
+INSTANCE_NORM_STEPS = "_apply_instance_norm", "_handle_no_batch_input"
 
 
 def version_of(tensor: Tensor) -> int:

@@ -6,10 +6,10 @@ from collections.abc import Iterator
 import torch
 from torch.compiler import is_dynamo_compiling
 
-from .._batch_norm.observer import current_observer
 from .._core import pool, torch_private
 from .._core.checks import check_flag
 from .._core.routing import is_transformed
+from .._norm.observer import current_observer
 from .compiling import marking
 from .packing import Packer, Slot
 from .watching import Watching

@@ -8,6 +8,7 @@ import contextlib
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch.compiler import is_dynamo_compiling
 from torch.fx import GraphModule
 from torch.overrides import TorchFunctionMode
@@ -15,6 +16,7 @@ from torch.overrides import TorchFunctionMode
 from .._batch_norm.ops import PUBLIC
 from .._core import torch_private
 from .._core.routing import is_transformed
+from .._group_norm.ops import GROUP_NORM, INSTANCE_NORM
 from .joint_graph import rebuild_in_backward
 from .operators import CHEAP, CONVOLUTIONS
 
@@ -46,8 +48,8 @@ _LIBRARY.impl("mark", _mark, "CompositeImplicitAutograd")
 MARKER = torch.ops.dnnl_norm_recompute.mark.default
 # A graph has something to rebuild only if it calls one of these.
 _MARKED = (
-    PUBLIC.default,
-    torch.nn.functional.batch_norm,
+    *(PUBLIC.default, GROUP_NORM.default, INSTANCE_NORM.default),
+    *(F.batch_norm, F.group_norm, F.instance_norm),
     *(function for function, cheap in CHEAP.items() if cheap in CONVOLUTIONS),
 )
 

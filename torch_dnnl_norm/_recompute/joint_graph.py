@@ -10,8 +10,8 @@ from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
 from torch.utils.checkpoint import CheckpointPolicy
 
-from .._batch_norm import ops
 from .._core import torch_private
+from .._norm import ops
 from . import policy
 from .policy import Burden, Candidate
 

@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._batch_norm.observer import Observer
-from .._batch_norm.ops import Transform
 from .._core import torch_private
 from .._core.torch_private import never_compiled_alone
+from .._norm.observer import Observer
+from .._norm.ops import Transform
 from . import policy
 from .kept import Form, Geometry, Kept, Reader, Recipe, fills_its_storage, is_dense
 from .offers import Known, Offer, Operand

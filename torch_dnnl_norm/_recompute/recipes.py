@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 from torch.backends import cuda, cudnn, mkldnn
 
-from .._batch_norm import ops
-from .._batch_norm.arguments import Epilogue
+from .._norm import ops
+from .._norm.epilogue import Epilogue
 
 _PRECISIONS = (mkldnn, "conv"), (mkldnn, "matmul"), (cudnn, "conv"), (cuda, "matmul")
 # What chooses a convolution's algorithm and precision, for the whole process.
@@ -107,15 +107,17 @@ def _drop(_: Any) -> Any:
 def call_of_norm(
     input: Tensor, stats: Tensor, transform: ops.Transform, tensors: list[Tensor]
 ) -> Call:
-    weight, bias, eps, epilogue, mask = transform
-    return Call(
-        partial(_apply_norm, stats), (input, *epilogue, weight, bias, eps, mask), {}, tensors
-    )
+    weight, bias, eps, epilogue, mask, group_size = transform
+    arguments = input, *epilogue, weight, bias, eps, mask, group_size
+    return Call(partial(_apply_norm, stats), arguments, {}, tensors)
 
 
 def _apply_norm(stats: Tensor, input: Tensor, residual: Tensor | None, *rest: Any) -> Tensor:
-    activation, slope, *vectors, eps, mask = rest
+    activation, slope, weight, bias, eps, mask, group_size = rest
     residual = None if residual is None else residual.to(input.dtype)
-    weight, bias, slope = (v.flatten() if isinstance(v, Tensor) else v for v in (*vectors, slope))
-    transform = ops.Transform(weight, bias, eps, Epilogue(residual, activation, slope), mask)
+    slope = slope.flatten() if isinstance(slope, Tensor) else slope
+    if not group_size:  # BatchNorm takes any shape that has a value for each channel.
+        weight, bias = (None if each is None else each.flatten() for each in (weight, bias))
+    epilogue = Epilogue(residual, activation, slope)
+    transform = ops.Transform(weight, bias, eps, epilogue, mask, group_size)
     return ops.forward(input, stats[0], stats[1], transform, for_backward=False).output

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from .._core import torch_private
+from .._core.carriers import is_carrier
 from .._core.torch_private import version_of
 
 _PLAIN = Tensor, torch.nn.Parameter
@@ -17,7 +18,7 @@ Hooks = tuple[Callable[[Tensor], Any], Callable[[Any], Tensor]]
 def is_plain(tensor: Any) -> bool:
     """Whether `tensor` is no more than a strided view of its storage."""
     return (
-        type(tensor) in _PLAIN
+        (type(tensor) in _PLAIN or is_carrier(type(tensor)))
         and tensor.layout is torch.strided
         and (tensor.is_cpu or tensor.is_cuda)
         and not (tensor.is_nested or tensor.is_neg())

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from .._batch_norm.observer import current_observer
 from .._core import torch_private
 from .._core.torch_private import never_compiled_alone
+from .._norm.observer import current_observer
 from .compiling import Marking
 from .operators import CHEAP, CONVOLUTIONS, POINTER, Cheap, tensors_in, written
 from .packing import Packer

@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._batch_norm import ops
-from .._batch_norm.arguments import Epilogue
 from .._batch_norm.reference import only_where, widen
+from .._norm import ops
+from .._norm.epilogue import Epilogue
 from . import exchange, reference, saving
 from .exchange import Peers
 
@@ -113,7 +113,7 @@ def _on_kernels(
 def _on_reference(
     ctx: Any, grad: Tensor, input: Tensor, saved: ops.Saved, count: Tensor, totals: Tensor | None
 ) -> tuple[Any, ...]:
-    weight, bias, eps, epilogue, mask = saved.transform
+    weight, bias, eps, epilogue, mask, _ = saved.transform
     peers, stats, count = ctx.settings.peers, saved.stats, count.clamp(min=1)
     if torch.is_grad_enabled():
         stats = reference.differentiable_stats(input, stats, count, peers, mask)

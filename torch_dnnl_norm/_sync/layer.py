@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.fx import Proxy
 
-from .._batch_norm.arguments import Epilogue, State
+from .._batch_norm.arguments import State
 from .._batch_norm.function import normalize
 from .._batch_norm.fx import path_of
 from .._batch_norm.layout import in_stock_layout
@@ -16,6 +16,7 @@ from .._core.activations import DEFAULT_SLOPE, Activation
 from .._core.copying import deep_copy
 from .._core.enums import Flags
 from .._core.routing import uses_kernels
+from .._norm.epilogue import Epilogue
 from .exchange import Peers, peers_in
 from .synchronizing import synchronize
 from .training import train_layer

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._batch_norm.arguments import Epilogue
 from .._batch_norm.reference import masked_moments, only_where, spread, widen
 from .._core.activations import activate
+from .._norm.epilogue import Epilogue
 from . import exchange
 from .exchange import Peers
 

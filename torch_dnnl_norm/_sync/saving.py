@@ -7,15 +7,15 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from .._batch_norm import ops
-from .._batch_norm.observer import are_hooks_exact
 from .._core import torch_private
+from .._norm import ops
+from .._norm.observer import are_hooks_exact
 
 _Optional: TypeAlias = Tensor | None
 
 
 def save(ctx: Any, saved: ops.Saved, count: Tensor) -> None:
-    weight, bias, _, epilogue, mask = saved.transform
+    weight, bias, _, epilogue, mask, _ = saved.transform
     residual, slopes = epilogue.tensors()
     copies: list[_Optional] = [None] * 3
     if epilogue.activation is not None and saved.workspace is None:

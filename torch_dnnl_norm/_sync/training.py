@@ -5,17 +5,18 @@ import contextlib
 import torch
 from torch import Tensor
 
-from .._batch_norm import ops
-from .._batch_norm.arguments import Epilogue, State
-from .._batch_norm.function import check_tensors, checked_epilogue, normalize
+from .._batch_norm import ops as batch_norm_ops
+from .._batch_norm.arguments import State
+from .._batch_norm.function import check_tensors, normalize
 from .._batch_norm.masked import check_mask
 from .._batch_norm.modules import FusedBatchNorm
-from .._batch_norm.observer import current_observer
 from .._batch_norm.reference import only_where
 from .._batch_norm.state import count_batch
 from .._core import checks, torch_private
 from .._core.activations import activate
 from .._core.routing import uses_kernels
+from .._norm.epilogue import Epilogue, checked_epilogue
+from .._norm.observer import current_observer
 from . import exchange, reference
 from .exchange import Peers
 from .function import Normalize, Settings
@@ -56,7 +57,7 @@ def _train(
         if mask is not None:
             check_mask(mask, input)
         residual = None if residual is None else residual.to(input.dtype)
-        local = (ops.moments if on_kernels else reference.moments)(input.detach(), mask)
+        local = (batch_norm_ops.moments if on_kernels else reference.moments)(input.detach(), mask)
     except Exception:
         if not torch.compiler.is_compiling():
             _warn_peers(layer, input, peers)
@@ -129,10 +130,10 @@ def _check_count(count: Tensor, accepted: Tensor, input: Tensor, masked: bool) -
         raise RuntimeError(_PEER_FAILED)
 
 
-def _merge_and_update(rows: Tensor, state: State) -> ops.Merged:
+def _merge_and_update(rows: Tensor, state: State) -> batch_norm_ops.Merged:
     """Leaves the running statistics alone if a rank has failed, or all hold under two values."""
-    if ops.can_merge(rows, state):
-        return ops.merge(rows, state)
+    if batch_norm_ops.can_merge(rows, state):
+        return batch_norm_ops.merge(rows, state)
     stats, count = reference.merge(rows)
     count_batch(state, stats, count)
-    return ops.Merged(stats, count, count >= 0)
+    return batch_norm_ops.Merged(stats, count, count >= 0)

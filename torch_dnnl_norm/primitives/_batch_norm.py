@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._batch_norm import ops
-from .._batch_norm.arguments import Epilogue
 from .._core.activations import Activation
 from .._core.checks import real
 from .._core.enums import RELU_FLAGS, Flags, PrimitiveKind, PropKind, checked_flags
+from .._norm import ops
+from .._norm.epilogue import Epilogue
 from . import _memory
 from ._base import BACKWARD_KINDS, FORWARD_KINDS, Primitive, Relu, checked_kind
 from ._memory import Buffers, check_argument, check_buffers, check_full_size, given_buffers

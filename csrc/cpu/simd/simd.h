@@ -13,7 +13,7 @@
 //                 loaded in that order too.
 //   bundle        A few vectors that go through a long formula in step (bundle.h).
 //   streaming     Of a store: it bypasses the cache.
-//   stream        A run of addresses that a loop follows, beside others (batch_norm/streams.h).
+//   stream        A run of addresses that a loop follows, beside others (norm/streams.h).
 //
 // Each instruction set has a file here, and a kernel library of its own. These are the compiler's
 // vector extensions and not at::vec, which lacks streaming stores and conversions between masks

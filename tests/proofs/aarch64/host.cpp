@@ -77,9 +77,8 @@ DN_EXPORT void connect_guest(int memory, int requests, int replies) {
 }
 
 const dnnl_norm::Backend* dnnl_norm_backend() {
-  static constexpr Backend kBackend{forward<offsetof(Backend, batch_norm_forward)>,
-                                    forward<offsetof(Backend, batch_norm_backward)>,
-                                    forward<offsetof(Backend, merge)>,
-                                    forward<offsetof(Backend, lrn)>};
+  static constexpr Backend kBackend{
+      forward<offsetof(Backend, norm_forward)>, forward<offsetof(Backend, norm_backward)>,
+      forward<offsetof(Backend, merge)>, forward<offsetof(Backend, lrn)>};
   return &kBackend;
 }

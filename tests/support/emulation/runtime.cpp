@@ -247,8 +247,8 @@ cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t bytes, cudaMemcpy
 
 DN_EXPORT const dnnl_norm::Backend* dnnl_norm_backend() {
   using dnnl_norm::Backend, emulation::on_the_stream;
-  static constexpr Backend kBackend{on_the_stream<&Backend::batch_norm_forward>,
-                                    on_the_stream<&Backend::batch_norm_backward>,
+  static constexpr Backend kBackend{on_the_stream<&Backend::norm_forward>,
+                                    on_the_stream<&Backend::norm_backward>,
                                     on_the_stream<&Backend::merge>, on_the_stream<&Backend::lrn>};
   static_assert(sizeof(Backend) == 4 * sizeof(void*), "an entry is missing here");
   return &kBackend;

@@ -46,7 +46,7 @@ def direct_layers(module: nn.Module) -> Iterator[nn.Module]:
 class _Norm:
     """An unknown operand is taken to be a tensor that fits."""
 
-    input, residual, snapshots = UNKNOWN, None, ()
+    input, residual, snapshots, carriers = UNKNOWN, None, (), ()
 
     def __init__(self, layer: Any, updates: bool, takes_vectors: bool) -> None:
         self.layer, self.updates, self.takes_vectors = layer, updates, takes_vectors
@@ -65,6 +65,22 @@ class _Norm:
     def add(self, residual: object, owns: bool, comes_first: bool) -> bool:
         self.residual = residual if residual is UNKNOWN else self.residual
         return residual is UNKNOWN
+
+
+class _GroupNorm(_Norm):
+    """A product is taken to be with a scale for each sample, and an add after it with a shift."""
+
+    expected = "Mult"
+
+    def combine(self, operator: str, operand: object) -> bool:
+        if (
+            operator != self.expected
+            or type(operand) not in DryRun.tensors
+            or self.residual is not None
+        ):
+            return False
+        self.expected = "Add" if operator == "Mult" else ""
+        return True
 
 
 class _TooLong(Exception):
@@ -234,7 +250,8 @@ class DryRun(Executor):
 
     def start(self, kind: Kind, layer: Any, x: Any, owns: bool, rest: Args) -> Any:
         if kind is not WRITTEN_OUT:
-            return _Norm(layer, layer is not None and layer.training and not self.planning, False)
+            updates = layer is not None and layer.training and not self.planning
+            return (_GroupNorm if kind.modulates else _Norm)(layer, updates, False)
         return _Norm(layer, False, True) if type(rest[1]) in self.tensors else None
 
     def finish(self, norm: Any, activation: Activation | None, slope: Any, cause: Any) -> Any:

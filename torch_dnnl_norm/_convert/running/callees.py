@@ -20,7 +20,7 @@ from torch import Tensor, nn
 from ..._core import torch_private
 from ..._core.activations import SPELLINGS
 from ..._core.additions import ADDS
-from ..._core.torch_private import CONVOLVE, constant_when_traced
+from ..._core.torch_private import CONVOLVE, InstanceNormBase, constant_when_traced
 from ..._overlay import Setting, relayed
 from ..deriving import METADATA
 from .norms import KINDS
@@ -136,6 +136,8 @@ def _places(function: Any) -> Iterator[tuple[Any, str]]:
                 yield space, name
                 if space is vars(F) and "F" in names:
                     yield from _places(found)
+    if function is InstanceNormBase.forward:  # By way of its own methods.
+        yield from ((vars(F), "instance_norm"), *_places(F.instance_norm))
     for cls in CONVOLUTIONS:
         if function is cls.forward and CONVOLVE in vars(cls):
             yield from ((vars(cls), CONVOLVE), (vars(F), cls.__name__.lower().replace("vt", "v_t")))

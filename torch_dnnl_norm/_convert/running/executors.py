@@ -12,7 +12,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.overrides import has_torch_function_unary
 
-from ..._core import torch_private
+from ..._core import carriers, torch_private
 from ..._core.activations import Activation, Recognized, match
 from ..._core.library import plain_members
 from ..._statistics.guarding import Snapshot, updates_statistics
@@ -119,7 +119,15 @@ class Executor:
     # What it does with a norm.
 
     def start(self, kind: Kind, layer: Any, x: Any, owns: bool, rest: Args) -> Norm | None:
-        if not has_torch_function_unary(None) or type(x) not in purity.TENSORS:
+        if type(x) not in purity.TENSORS:
+            if not carriers.is_carrier(type(x)):
+                return kind.start(layer, x, owns, *rest)
+            if (
+                norm := Executor.start(self, kind, layer, carriers.plain(x), False, rest)
+            ) is not None:
+                norm.carriers = (x,)
+            return norm
+        if not has_torch_function_unary(None):
             return kind.start(layer, x, owns, *rest)
         with torch_private.without_function_modes():  # Such as recompute's, which is slow.
             return kind.start(layer, x, owns, *rest)
@@ -128,7 +136,8 @@ class Executor:
         self, norm: Norm, activation: Activation | None, slope: float | Tensor, cause: Any
     ) -> Any:
         """`cause` is why it has no activation."""
-        return norm.run(activation, slope)
+        output = norm.run(activation, slope)
+        return carriers.carried(output, norm.carriers) if norm.carriers else output
 
     def snapshot(self, layer: nn.Module) -> Snapshot | None:
         return Snapshot(layer) if updates_statistics(layer) else None

@@ -22,7 +22,11 @@ from ..._core import torch_private
 from ..._core.checks import FLOAT_DTYPES
 from ..._core.enums import Algorithm
 from ..._core.routing import has_kernels
-from ..._core.torch_private import BatchNormBase
+from ..._core.torch_private import INSTANCE_NORM_STEPS, BatchNormBase, InstanceNormBase
+from ..._group_norm import function as group_norm
+from ..._group_norm import layout as group_layout
+from ..._group_norm.arguments import Groups, groups_of, groups_of_call
+from ..._group_norm.modules import FusedGroups
 from ..._lrn import ops as lrn_ops
 from ..._sync import SyncBatchNorm
 from . import pending
@@ -30,6 +34,7 @@ from .pending import Norm
 from .purity import TENSORS
 
 _NUMBERS = (float, int)
+_NORMS = (BatchNormBase, nn.GroupNorm, InstanceNormBase, nn.LocalResponseNorm)
 
 
 class Kind(NamedTuple):
@@ -40,6 +45,7 @@ class Kind(NamedTuple):
     parameters: dict[str, Any]  # With their defaults. A layer's forward has `self` first.
     waits: bool = True  # For an add and an activation.
     applies: Callable[[Any], bool] | None = None  # To this layer, whatever its input.
+    modulates: bool = False  # It takes in a scale and a shift for each sample.
 
 
 def defaults(function: Callable[..., Any]) -> dict[str, Any]:
@@ -57,8 +63,18 @@ def bind(
 
 
 def is_norm(module: object) -> bool:
-    """Whether `module` is a BatchNorm or an LRN, of any library."""
-    return isinstance(module, BatchNormBase | nn.LocalResponseNorm) or is_written_out(type(module))
+    """Whether `module` is one of the norms that we have kernels for, of any library."""
+    cls = type(module)
+    return isinstance(module, _NORMS) or is_written_out(cls) or _wraps_a_function(cls)
+
+
+@torch_private.constant_when_traced
+def _wraps_a_function(cls: type) -> bool:
+    """An adaptive norm, which calls stock's function with no layer of stock's."""
+    if "Norm" not in cls.__name__ or not issubclass(cls, nn.Module):
+        return False
+    names = set(getattr(getattr(cls.forward, "__code__", None), "co_names", ()))
+    return bool(names & {"group_norm", "instance_norm"} and names & {"F", "functional"})
 
 
 @torch_private.constant_when_traced
@@ -106,6 +122,64 @@ def _function(layer: nn.Module | None, x: Any, owns: bool, *rest: Any) -> Norm |
     return _in_stocks_place(layer, x, owns, state) if accepted else None
 
 
+def _with_groups(
+    layer: Any, x: Any, owns: bool, groups: Groups, as_stock: bool = True
+) -> Norm | None:
+    if not group_norm.accepts(x, groups):
+        return None
+    ready = x
+    if as_stock:
+        ready, groups = group_layout.as_autocast_would(x, groups)
+        ready = group_layout.in_stock_layout(ready, groups)
+    return pending.GroupNorm(layer, ready, owns or ready is not x, groups)
+
+
+def _group_layer(layer: nn.GroupNorm, x: Any, owns: bool) -> Norm | None:
+    return _with_groups(layer, x, owns, groups_of(layer), not isinstance(layer, FusedGroups))
+
+
+def _instance_layer(layer: InstanceNormBase, x: Any, owns: bool) -> Norm | None:
+    if type(x) not in TENSORS or x.is_nested:
+        return None
+    torch_private.check_input_rank(layer, x)
+    axis = x.dim() - torch_private.unbatched_rank(layer)
+    if x.shape[axis] != layer.num_features:
+        return None
+    groups, as_stock = groups_of(layer), not isinstance(layer, FusedGroups)
+    if axis == 1:
+        return _with_groups(layer, x, owns, groups, as_stock)
+    if (norm := _with_groups(layer, x.unsqueeze(0), False, groups, as_stock)) is None:
+        return None
+    return pending.UnbatchedInstanceNorm(layer, norm.input.squeeze(0), False, groups)
+
+
+def _our_group_layer(layer: Any, x: Any, owns: bool) -> Norm | None:
+    return (_group_layer if isinstance(layer, nn.GroupNorm) else _instance_layer)(layer, x, owns)
+
+
+def _has_no_activation(layer: FusedGroups) -> bool:
+    return layer.activation is None
+
+
+def _has_stock_steps(layer: InstanceNormBase) -> bool:
+    own = layer.__dict__
+    return _inherits_steps(type(layer)) and not any(name in own for name in INSTANCE_NORM_STEPS)
+
+
+@torch_private.constant_when_traced
+def _inherits_steps(cls: type) -> bool:
+    steps = (getattr(cls, name) for name in INSTANCE_NORM_STEPS)
+    return all(getattr(step, "__module__", None) == InstanceNormBase.__module__ for step in steps)
+
+
+def _group_function(layer: nn.Module | None, x: Any, owns: bool, *rest: Any) -> Norm | None:
+    return None if rest[0] is None else _with_groups(layer, x, owns, groups_of_call(*rest))
+
+
+def _instance_function(layer: nn.Module | None, x: Any, owns: bool, *rest: Any) -> Norm | None:
+    return _with_groups(layer, x, owns, Groups(None, *rest))
+
+
 def _written_out(layer: Any, x: Any, owns: bool, operator: str, operand: Any) -> Norm | None:
     if not has_kernels(x) or x.is_nested or x.dim() < 2 or x.dtype not in FLOAT_DTYPES:
         return None
@@ -148,5 +222,14 @@ KINDS: dict[Any, Kind] = {
     FusedBatchNorm.forward: _OURS,
     SyncBatchNorm.forward: _OURS,
     F.batch_norm: Kind(_function, defaults(F.batch_norm)),
+    nn.GroupNorm.forward: Kind(_group_layer, _FORWARD, modulates=True),
+    InstanceNormBase.forward: Kind(
+        _instance_layer, _FORWARD, applies=_has_stock_steps, modulates=True
+    ),
+    FusedGroups.forward: Kind(
+        _our_group_layer, _FORWARD, applies=_has_no_activation, modulates=True
+    ),
+    F.group_norm: Kind(_group_function, defaults(F.group_norm), modulates=True),
+    F.instance_norm: Kind(_instance_function, defaults(F.instance_norm), modulates=True),
     F.local_response_norm: Kind(_lrn, defaults(F.local_response_norm), waits=False),
 }

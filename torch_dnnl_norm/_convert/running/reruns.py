@@ -10,8 +10,8 @@ from typing import Any
 
 from torch import nn
 
-from ..._batch_norm.observer import Observer
 from ..._core import torch_private
+from ..._norm.observer import Observer
 from .executors import Executor
 
 _Answers = dict[int, list[Any]]  # By the id of what each question was about.

@@ -238,7 +238,8 @@ class Run(Waiting):
             return self.executor.bind(len, [self.container(args[0])], {})
         if function is isinstance and len(args) == 2 and not kwargs:
             if args[0] is self.waiting is not None:
-                return self.executor.bind(issubclass, [Tensor, self.real(args[1])], {})
+                cls = type(self.norm.carriers[0]) if self.norm.carriers else Tensor
+                return self.executor.bind(issubclass, [cls, self.real(args[1])], {})
             x = args[0].tensor if type(args[0]) is Value else args[0]
             return self.executor.bind(isinstance, [x, self.real(args[1])], {})
         return None if kwargs else self._read(function, args, kwargs)

@@ -1,0 +1,132 @@
+// How GroupNorm and InstanceNorm pool their sums, for host and device.
+//
+// A cell is one channel of one sample. The phases treat each cell as they treat a channel of
+// BatchNorm's, and between two of them the sums of a group of neighbouring cells are pooled.
+#pragma once
+
+#include "common/norm.h"
+
+namespace dnnl_norm {
+
+// A table of doubles for the cells of some whole samples. Its groups are numbered from 0.
+class Cells {
+ public:
+  enum Row { kMean, kVariance, kWeight, kBias, kSlope, kG, kGXhat, kGSlope, kMeanG, kMeanGXhat };
+  static constexpr int kForwardRows = kSlope + 1, kBackwardRows = kMeanGXhat + 1;
+
+  // `stats` may be null. It receives the means, then the variances, of all of `whole`'s groups.
+  Cells(const NormProblem& whole, int64_t first_sample, int64_t samples, double* table,
+        double* stats = nullptr)
+      : shape_{whole.shape.outer, whole.shape.channels, whole.shape.inner, samples},
+        group_size_(whole.group_size),
+        first_sample_(first_sample),
+        first_group_(first_sample * shape_.channels / group_size_),
+        all_groups_(whole.shape.cells() / group_size_),
+        table_(table),
+        stats_(stats) {}
+
+  DN_INLINE int64_t groups() const { return shape_.cells() / group_size_; }
+  DN_INLINE double* row(Row index) const { return table_ + index * shape_.cells(); }
+  ChannelVector vector(Row index) const { return {row(index), 1, DType::kFloat64}; }
+
+  // The problem that the phases get. Its full-size tensors are still those of `whole`.
+  NormForward for_phases(NormForward whole) const {
+    read_from_table(whole);
+    whole.stats = nullptr;
+    return whole;
+  }
+
+  NormBackward for_phases(NormBackward whole) const {
+    read_from_table(whole);
+    if (!whole.needs_sums()) return whole;
+    whole.grad_bias = vector(kG), whole.grad_weight = vector(kGXhat);
+    if (whole.grad_slopes.data) whole.grad_slopes = vector(kGSlope);
+    if (whole.grad_input && !whole.frozen) whole.grad_means = row(kMeanG);
+    return whole;
+  }
+
+  // Fills in a group's parameters and, if they are given, its statistics.
+  DN_INLINE void spread(const NormProblem& whole, int64_t group) const {
+    const int64_t first = group * group_size_, sample = first_sample_ + first / shape_.channels;
+    const int64_t channel = first % shape_.channels;
+    for (int64_t n = 0; n < group_size_; ++n) {
+      row(kWeight)[first + n] = whole.weight.data ? whole.weight.read(channel + n, sample) : 1;
+      if (whole.bias.data) row(kBias)[first + n] = whole.bias.read(channel + n, sample);
+      if (whole.slopes.data) row(kSlope)[first + n] = whole.slopes.read(channel + n);
+    }
+    if (!whole.mean.data) return;
+    const int64_t at = first_group_ + group;
+    set_moments(group, whole.mean.read(at), whole.variance.read(at));
+  }
+
+  // Replaces each cell's own moments by its group's.
+  DN_INLINE void pool_moments(int64_t group) const {
+    const double *const means = row(kMean) + group * group_size_, *const variances =
+                                                                      row(kVariance) +
+                                                                      group * group_size_;
+    const double share = 1.0 / group_size_;
+    double offset = 0, variance = 0;  // Around one of the means, so that a large one costs nothing.
+    for (int64_t n = 1; n < group_size_; ++n) offset += (means[n] - means[0]) * share;
+    for (int64_t n = 0; n < group_size_; ++n) {
+      const double deviation = means[n] - means[0] - offset;
+      variance += (variances[n] + deviation * deviation) * share;
+    }
+    set_moments(group, means[0] + offset, variance);
+  }
+
+  // The cells' weights differ, so they go into the means. Dividing them out would fail for 0.
+  DN_INLINE void pool_gradient_sums(int64_t group) const {
+    const int64_t first = group * group_size_, end = first + group_size_;
+    const double share = 1.0 / (group_size_ * shape_.per_channel());
+    double g = 0, g_xhat = 0;
+    for (int64_t cell = first; cell < end; ++cell) {
+      g += row(kWeight)[cell] * row(kG)[cell];
+      g_xhat += row(kWeight)[cell] * row(kGXhat)[cell];
+    }
+    for (int64_t cell = first; cell < end; ++cell) {
+      row(kMeanG)[cell] = g * share, row(kMeanGXhat)[cell] = g_xhat * share;
+    }
+  }
+
+  // Writes a channel's gradients: for each of these samples, or else their sum.
+  DN_INLINE void write_gradients(const NormBackward& to, int64_t channel) const {
+    write_gradient(to.grad_weight, kGXhat, channel);
+    write_gradient(to.grad_bias, kG, channel);
+    write_gradient(to.grad_slopes, kGSlope, channel);
+  }
+
+ private:
+  void read_from_table(NormProblem& problem) const {
+    // Planes of several samples lie just as more channels would.
+    problem.shape = shape_.outer == 1 ? Shape{1, shape_.cells(), shape_.inner} : shape_;
+    problem.weight = vector(kWeight);
+    if (problem.bias.data) problem.bias = vector(kBias);
+    if (problem.slopes.data) problem.slopes = vector(kSlope);
+    if (problem.mean.data) problem.mean = vector(kMean), problem.variance = vector(kVariance);
+  }
+
+  DN_INLINE void set_moments(int64_t group, double mean, double variance) const {
+    for (int64_t cell = group * group_size_; cell < (group + 1) * group_size_; ++cell) {
+      row(kMean)[cell] = mean, row(kVariance)[cell] = variance;
+    }
+    if (!stats_) return;
+    stats_[first_group_ + group] = mean, stats_[all_groups_ + first_group_ + group] = variance;
+  }
+
+  DN_INLINE void write_gradient(const ChannelVector& to, Row from, int64_t channel) const {
+    if (!to.data) return;
+    double total = 0;
+    for (int64_t sample = 0; sample < shape_.samples; ++sample) {
+      const double sum = row(from)[sample * shape_.channels + channel];
+      if (to.sample_stride) to.write(channel, sum, first_sample_ + sample);
+      total += sum;
+    }
+    if (!to.sample_stride) to.write(channel, total);
+  }
+
+  Shape shape_;
+  int64_t group_size_, first_sample_, first_group_, all_groups_;
+  double *table_, *stats_;
+};
+
+}  // namespace dnnl_norm

@@ -1,0 +1,1 @@
+"""GroupNorm and InstanceNorm: typed calls, reference, function and modules."""

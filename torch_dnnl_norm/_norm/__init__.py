@@ -1,0 +1,1 @@
+"""What the norms share: the epilogue, the kernel operators, and the layouts of their results."""
