@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 
 from support import emulation, oracle
-from support.kernel_calls import backward_into, forward_into, lrn_into
+from support.kernel_calls import backward_into, forward_into, lrn_into, ops
 from support.oracle import assert_near, away_from_kinks, exact
 
 DTYPE = torch.bfloat16
@@ -55,8 +55,30 @@ def test_many_channels(zeros, shape):
     y[:, -2:] = away_from_kinks(torch.randn_like(z), z, "relu")
     z.relu().backward(exact(y[:, -2:]))
     layer = None, None, None, 1e-5, "relu", 0.0
-    torch.ops.dnnl_norm._batch_norm_backward_into(y, y, x, stats, workspace, False, [0] * 6, *layer)
+    ops._batch_norm_backward_into(y, y, x, stats, workspace, False, [0] * 6, *layer)
     assert_near(y[:, -2:], stock.grad)
+
+
+@pytest.mark.parametrize("channels_last", [False, True])
+def test_many_samples_with_groups(zeros, channels_last):
+    samples, channels, positions = 2**18 + 3, 4, 2**12 + 4
+
+    def tensor():
+        if channels_last:
+            return zeros((samples, positions, channels)).movedim(-1, 1)
+        return zeros((samples, channels, positions))
+
+    x, y = tensor(), tensor()
+    stock = exact(x[-1:].normal_(), True)
+    z = F.group_norm(stock, 2)
+    layer = None, None, None, 1e-5, "relu", 0.0, None, None, 2
+    _, *saved = ops._batch_norm_forward_into(y, x, *[None] * 4, False, True, *layer)
+    assert_near(y[-1:], z.relu())
+
+    y[-1:] = away_from_kinks(torch.randn_like(z), z, "relu")
+    z.relu().backward(exact(y[-1:]))
+    ops._batch_norm_backward_into(y, y, x, *saved, False, [0] * 6, *layer)
+    assert_near(y[-1:], stock.grad)
 
 
 @pytest.mark.parametrize("shape", [(2**32 // 3 + 999, 3), (1, 1, 2**32 + 999)], ids=str)

@@ -41,6 +41,24 @@ class Built(nn.Module):
         return self.norm(self.conv(x), x)
 
 
+class BuiltWithGroups(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.conv, self.first = nn.Conv2d(3, 4, 1), dn.GroupNorm(2, 4, activation="silu")
+        self.second = dn.InstanceNorm2d(4, affine=True, track_running_stats=True, bias=False)
+        self.third = dn.InstanceNorm2d(4, 0.1, activation="leaky_relu", negative_slope=0.2)
+
+    def forward(self, x):
+        x = self.conv(x)
+        y = self.first(x, x, sample_scale=x.mean((2, 3)), sample_shift=x[:, :, :1, :1])
+        return self.third(self.second(y)[0], x[0])
+
+
+def converted_groups():
+    first = nn.Conv2d(3, 4, 1), nn.GroupNorm(2, 4), nn.SiLU()
+    return dn.convert(nn.Sequential(*first, nn.InstanceNorm2d(4, affine=True), nn.PReLU()))
+
+
 def converted():
     layers = nn.Conv2d(3, 4, 1), nn.BatchNorm2d(4), nn.ReLU(inplace=True)
     return dn.convert(nn.Sequential(*layers, nn.LocalResponseNorm(3, 0.5), nn.BatchNorm2d(4)))
@@ -90,7 +108,17 @@ def runs_our_kernels(model, x):
 
 @each_exporter
 @pytest.mark.parametrize(
-    "build", [Built, converted, resnet, densenet, timm_resnet, timm_efficientnet]
+    "build",
+    [
+        Built,
+        converted,
+        BuiltWithGroups,
+        converted_groups,
+        resnet,
+        densenet,
+        timm_resnet,
+        timm_efficientnet,
+    ],
 )
 def test_exports_standard_operators(build, exporter):
     model = randomize(build()).eval()
@@ -146,7 +174,7 @@ for name in "built", "converted":
 
 
 @pytest.mark.parametrize("dynamo", [True, False])
-@pytest.mark.parametrize("build", [Built, converted, densenet])
+@pytest.mark.parametrize("build", [Built, converted, BuiltWithGroups, converted_groups, densenet])
 def test_onnx_runs_in_onnxruntime(build, dynamo, tmp_path):
     onnx, onnxruntime, _ = map(library, ("onnx", "onnxruntime", "onnxscript"))
     model, path = randomize(build()).eval(), str(tmp_path / "model.onnx")
@@ -157,7 +185,7 @@ def test_onnx_runs_in_onnxruntime(build, dynamo, tmp_path):
 
 
 @pytest.mark.parametrize("traced_in_training", [True, False])
-@pytest.mark.parametrize("build", [Built, converted])
+@pytest.mark.parametrize("build", [Built, converted, BuiltWithGroups])
 def test_fx_follows_train_and_eval(build, traced_in_training):
     model = randomize(build()).double().train(traced_in_training)
     traced = fx.symbolic_trace(copy.deepcopy(model))

@@ -7,7 +7,7 @@ from torch.autograd import forward_ad, gradcheck, gradgradcheck
 from torch.utils.checkpoint import checkpoint
 
 import torch_dnnl_norm as dn
-from torch_dnnl_norm.functional import batch_norm, local_response_norm
+from torch_dnnl_norm.functional import batch_norm, group_norm, instance_norm, local_response_norm
 
 from support.layer_checks import saved_bytes
 from support.oracle import ACTIVATIONS, assert_near, channels_last
@@ -40,6 +40,31 @@ def test_batch_norm_derivatives(device, activation, training):
     inputs = leaves(device, (2, 3, 3), (2, 3, 3), 3, 3)
     check_derivatives(function, inputs)
     check_derivatives(function, inputs[:2])
+
+
+@pytest.mark.parametrize("activation", [*ACTIVATIONS, "prelu"])
+def test_group_norm_derivatives(device, activation):
+    def function(x, slope, weight=None, bias=None, residual=None, scale=None, shift=None):
+        options = {"residual": residual, "sample_scale": scale, "sample_shift": shift}
+        options["negative_slope"] = slope if activation == "prelu" else 0.2
+        return group_norm(x, 2, weight, bias, activation=activation, **options) * slope
+
+    inputs = leaves(device, (2, 4, 3), 1, 4, 4, (2, 4, 3), (2, 4), (2, 4, 1))
+    for count in 2, 4, 7:
+        check_derivatives(function, inputs[:count])
+
+
+@pytest.mark.parametrize("use_input_stats", [True, False])
+@pytest.mark.parametrize("activation", ["relu", "silu"])
+def test_instance_norm_derivatives(device, activation, use_input_stats):
+    running = torch.rand(2, 3, dtype=torch.float64, device=device) + 0.5
+
+    def function(x, weight, shift):
+        given = [None] * 2 if use_input_stats else running
+        options = {"activation": activation, "sample_shift": shift}
+        return instance_norm(x, *given, weight, None, use_input_stats, **options)
+
+    check_derivatives(function, leaves(device, (2, 3, 4), 3, (2, 3)))
 
 
 @pytest.mark.parametrize("activation", [None, "relu", "leaky_relu", "silu"])

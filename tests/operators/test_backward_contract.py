@@ -2,6 +2,7 @@
 
 import copy
 import weakref
+from functools import partial
 
 import pytest
 import torch
@@ -33,6 +34,11 @@ class Case:
         self.node, self.activation, self.device = node, activation, device
         self.stock = randomize(nn.BatchNorm1d(SHAPE[1], dtype=dtype)).train(node != "frozen")
         make = dn.SyncBatchNorm if node == "synchronized" else dn.BatchNorm1d
+        if node == "groups":
+            self.stock, make = (
+                randomize(nn.GroupNorm(2, SHAPE[1], dtype=dtype)),
+                partial(dn.GroupNorm, 2),
+            )
         self.layer = make(SHAPE[1], activation=activation, device=device, dtype=dtype)
         self.layer.train(node != "frozen").load_state_dict(self.stock.state_dict())
         self.mask = random_mask(SHAPE) if node == "masked" else torch.ones(SHAPE[::2]).bool()
@@ -48,11 +54,15 @@ class Case:
     def ours(self):
         if self.node == "lrn":
             return dn.functional.local_response_norm(self.input, 3, 0.5)
+        if self.node == "groups":
+            return self.layer(self.input)
         return self.layer(self.input, mask=self.own(self.mask) if self.node == "masked" else None)
 
     def expected(self, grad):
         if self.node == "lrn":
             y = F.local_response_norm(self.x, 3, 0.5)
+        elif self.node == "groups":
+            y = ACTIVATIONS[self.activation](self.stock(self.x))
         else:
             z = self.stock(pack(self.x, self.mask))
             y = scatter(ACTIVATIONS[self.activation](z), self.mask)
@@ -142,7 +152,7 @@ PROMISES = [
 ]
 
 
-@pytest.mark.parametrize("node", ["training", "frozen", "masked", "lrn"])
+@pytest.mark.parametrize("node", ["training", "frozen", "masked", "groups", "lrn"])
 @pytest.mark.parametrize("promise", PROMISES)
 def test_in_one_process(device, promise, node):
     for activation in KINDS:

@@ -39,6 +39,11 @@ def test_opcheck_public_operators(device, arrange):
     torch.library.opcheck(ops.batch_norm, (*layer, True, 0.1, 1e-5, "relu", 0.01, residual))
     torch.library.opcheck(ops.batch_norm, (*layer, False, 0.1, 1e-5, "silu"))
     torch.library.opcheck(ops.lrn, (x, 3))
+    scale = torch.rand(2, 3, 1, 1, device=device, requires_grad=True)
+    rest = 1e-5, "silu", 0.01, residual, None, scale, scale
+    torch.library.opcheck(ops.group_norm, (x, 1, weight, bias, *rest))
+    for use_input_stats in True, False:
+        torch.library.opcheck(ops.instance_norm, (*layer, use_input_stats, 0.1, 1e-5, "relu"))
 
 
 def test_opcheck_private_operators(device):

@@ -4,15 +4,19 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from torch_dnnl_norm.functional import batch_norm, local_response_norm
+from torch_dnnl_norm.functional import batch_norm, group_norm, local_response_norm
 
 from support.oracle import LAYOUTS, assert_near, exact
 
-SAMPLE = (1, 67, 63, 65)
+SAMPLE = (1, 80, 57, 61)
 PAIRS = {
     "batch_norm": (
         lambda x: batch_norm(x, None, None, training=True, activation="relu"),
         lambda x: F.batch_norm(x, None, None, training=True).relu(),
+    ),
+    "group_norm": (
+        lambda x: group_norm(x, 5, activation="relu"),
+        lambda x: F.group_norm(x, 5).relu(),
     ),
     "lrn": (lambda x: local_response_norm(x, 5, 1.0), lambda x: F.local_response_norm(x, 5, 1.0)),
 }

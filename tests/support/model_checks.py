@@ -34,7 +34,7 @@ def step(model, x):
     """The outputs, gradients and state after one forward and backward."""
     torch.manual_seed(1)
     model.zero_grad()
-    x = x.clone().requires_grad_()
+    x = x.detach().clone().requires_grad_()
     outputs = tree_leaves(model(x))
     sum(y.sin().mean() for y in outputs if y.requires_grad).backward()
     return outputs, x.grad, [p.grad for p in model.parameters()], [*model.buffers()]

@@ -9,7 +9,7 @@ from torch.fx import Proxy
 from .._core import torch_private
 from .._core.torch_private import BatchNormBase
 from .._norm.epilogue import NO_EPILOGUE, Epilogue
-from .._norm.fx import path_of
+from .._norm.fx import attribute, or_else, path_of
 from . import reference
 from .state import is_frozen, state_of
 
@@ -30,17 +30,15 @@ def trace_layer(
 ) -> Any:
     """The graph reads the layer's mode and buffers when it runs, not now."""
     create = input.tracer.create_proxy
-    path = path_of(layer, input)
-
-    def attribute(name: str) -> Any:
-        if path is None or getattr(layer, name) is None:
-            return getattr(layer, name)
-        return create("get_attr", f"{path}.{name}" if path else name, (), {})
-
     in_training, in_eval = state_of(layer, not (frozen or is_frozen(layer))), state_of(layer, False)
-    mean, var, counter = map(attribute, ("running_mean", "running_var", "num_batches_tracked"))
+    mean, var, counter = (
+        attribute(layer, name, input)
+        for name in ("running_mean", "running_var", "num_batches_tracked")
+    )
     training = (
-        attribute("training") if in_training.training > in_eval.training else in_eval.training
+        attribute(layer, "training", input)
+        if in_training.training > in_eval.training
+        else in_eval.training
     )
     momentum: Any = 0.0 if in_training.running_mean is None else in_training.momentum
     if in_training.counter is not None:
@@ -50,10 +48,7 @@ def trace_layer(
         else:  # Dead-code elimination would drop a count that nothing reads.
             momentum = create("call_function", operator.getitem, ((momentum, count), 0), {})
     residual, activation, slope = epilogue
-    if isinstance(residual, Proxy) and residual.node.op == "placeholder" and residual.node.args:
-        # An optional argument of the traced module, which may turn out to be None.
-        absent = {None: input.new_zeros(())}
-        residual = create("call_method", "get", (absent, residual, residual), {})
+    residual = or_else(residual, lambda: input.new_zeros(()))
     return reference.batch_norm(
         input, mean, var, in_eval.weight, in_eval.bias, training, momentum, layer.eps, residual,
         activation, slope,

@@ -8,7 +8,8 @@ from torch import nn
 from torch.fx import Graph, Proxy
 
 from .._batch_norm.fx import trace_layer
-from .._core.torch_private import BatchNormBase, is_hooked
+from .._core.torch_private import BatchNormBase, InstanceNormBase, is_hooked
+from .._group_norm.fx import trace_layer as trace_groups
 from .._norm.fx import path_of
 from .._overlay import change_setting, copy_settings, has_foreign
 from .running.callees import Derivation
@@ -31,6 +32,8 @@ def trace_leaf(layer: nn.Module, input: Proxy) -> Proxy | None:
     path = path_of(layer, input)
     if path and not is_hooked(layer) and not has_foreign(layer, "forward"):
         return _call_as_stock(path, input)
+    if isinstance(layer, InstanceNormBase):
+        return trace_groups(layer, input)
     return trace_layer(layer, input) if isinstance(layer, BatchNormBase) else None
 
 

@@ -101,6 +101,8 @@ class Evidence:
             return f"the {name} around it has a replaced forward: remove the replacement"
         if refusal := self.analysis.refusals.get(parent):
             return refusal
+        if conversion is not None and type(parent).__getattr__ is not nn.Module.__getattr__:
+            return f"the {name} around it has a __getattr__ of its own, which cannot be followed"
         if (conversion is not None and conversion.entries) or Conversion.of(norm) is None:
             return None
         plan = DryRun(planning=True)

@@ -25,4 +25,9 @@ def carried(result: Tensor, carriers: Sequence[Tensor]) -> Tensor:
     if not (carriers and torch_private.calls_subclasses()):
         return result
     cls = type(carriers[0])
-    return cls.__torch_function__(lambda *_: result, (cls,), tuple(carriers))
+    return cls.__torch_function__(_last, (cls,), (*carriers, result))
+
+
+def _last(*arguments: Tensor) -> Tensor:
+    """Not a closure over the result, since MONAI caches by function."""
+    return arguments[-1]

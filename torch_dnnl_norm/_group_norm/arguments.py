@@ -31,6 +31,9 @@ class Modulation(NamedTuple):
     shift: Tensor | None = None
 
 
+NO_MODULATION = Modulation()
+
+
 def groups_of_call(
     num_groups: int, weight: Tensor | None, bias: Tensor | None, eps: float
 ) -> Groups:

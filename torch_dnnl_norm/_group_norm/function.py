@@ -48,7 +48,8 @@ def normalize(
         if carriers.is_carrier(type(input)) and not is_transformed():
             return _beneath_carriers(input, groups, epilogue, modulation)
     epilogue = checked_epilogue(epilogue)
-    if not (uses_kernels(input, *epilogue.tensors(), *modulation) and accepts(input, groups)):
+    tensors = *groups[1:5], *epilogue.tensors(), *modulation
+    if not (uses_kernels(input, *tensors) and _suits_the_operator(input, groups)):
         return _on_stock(input, groups, epilogue, modulation)
     exact_hooks, observer = bool(are_hooks_exact()), current_observer()
     if observer is None and (torch.compiler.is_compiling() or not (inplace or exact_hooks)):
@@ -92,14 +93,14 @@ def _on_stock(input: Tensor, groups: Groups, epilogue: Epilogue, modulation: Mod
     if num_groups is not None:
         z = F.group_norm(input, num_groups, weight, bias, eps)
     else:
-        if mean is not None and use_input_stats and _is_empty(input):  # Stock's would become NaN.
-            mean, var = mean.clone(), None if var is None else var.clone()
         z = F.instance_norm(input, mean, var, weight, bias, use_input_stats, momentum, eps)
     return modulate_and_finish(z, modulation.scale, modulation.shift, *epilogue)
 
 
-def _is_empty(input: Tensor) -> bool:
-    return isinstance(input, Tensor) and not torch.jit.is_tracing() and input.numel() == 0
+def _suits_the_operator(input: Tensor, groups: Groups) -> bool:
+    """On an empty batch, stock's InstanceNorm raises or makes its running statistics NaN."""
+    is_empty = groups.num_groups is None and not input.is_nested and input.numel() == 0
+    return is_empty or accepts(input, groups)
 
 
 def _check_modulation(name: str, values: Tensor | None, input: Tensor) -> None:

@@ -1,7 +1,6 @@
 """Drop-in replacements for the stock GroupNorm and InstanceNorm modules."""
 
 import warnings
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -12,9 +11,9 @@ from .._core import checks
 from .._core.activations import DEFAULT_SLOPE, Activation, check_activation
 from .._core.torch_private import InstanceNormBase
 from .._norm.epilogue import Epilogue
-from .._norm.fx import path_of
 from .arguments import Modulation, groups_of
 from .function import normalize, normalize_unbatched
+from .fx import trace_layer
 from .reference import modulate_and_finish
 
 
@@ -54,33 +53,22 @@ class FusedGroups(nn.Module):
         if not torch.jit.is_scripting():
             epilogue = Epilogue(residual, self.activation, self.negative_slope)
             return self._run(input, epilogue, Modulation(sample_scale, sample_shift))
-        return self._scripted_forward(input, residual, sample_scale, sample_shift)
+        z, slope = self._scripted_norm(input), self.negative_slope
+        z = modulate_and_finish(z, sample_scale, sample_shift, residual, self.activation, slope)
+        return z.squeeze(0) if z.dim() > input.dim() else z
 
     def _run(self, input: Tensor, epilogue: Epilogue, modulation: Modulation) -> Tensor:
         if isinstance(input, Proxy):
-            return self._trace(input, epilogue, modulation)
+            return trace_layer(self, input, epilogue, modulation)
         run = normalize_unbatched if self._is_unbatched(input) else normalize
         return run(input, groups_of(self), epilogue, modulation, self.inplace)
-
-    def _trace(self, input: Proxy, epilogue: Epilogue, modulation: Modulation) -> Any:
-        """The graph calls this very layer, unless that is the traced module."""
-        create = input.tracer.create_proxy
-        if path := path_of(self, input):
-            return create("call_module", path, (input, epilogue.residual, *modulation), {})
-        arguments = self._on_stock(input), *modulation, *epilogue
-        return create("call_function", modulate_and_finish, arguments, {})
 
     def _is_unbatched(self, input: Tensor) -> bool:
         return False
 
-    def _on_stock(self, input: Any) -> Tensor:
+    def _scripted_norm(self, input: Tensor) -> Tensor:
+        """Stock's, with a batch axis."""
         raise NotImplementedError
-
-    def _scripted_forward(
-        self, input: Tensor, residual: Tensor | None, scale: Tensor | None, shift: Tensor | None
-    ) -> Tensor:
-        z = self._on_stock(input)
-        return modulate_and_finish(z, scale, shift, residual, self.activation, self.negative_slope)
 
     def extra_repr(self) -> str:
         parts = [super().extra_repr()]
@@ -111,7 +99,7 @@ class GroupNorm(FusedGroups, nn.GroupNorm):
         nn.GroupNorm.__init__(self, num_groups, num_channels, eps, affine, device, dtype)
         self._set_up(bias, activation, negative_slope, inplace)
 
-    def _on_stock(self, input: Tensor) -> Tensor:
+    def _scripted_norm(self, input: Tensor) -> Tensor:
         return F.group_norm(input, self.num_groups, self.weight, self.bias, self.eps)
 
 
@@ -156,22 +144,15 @@ class FusedInstanceNorm(FusedGroups, InstanceNormBase):
             warnings.warn(problem, stacklevel=2)
         return axis == 0
 
-    def _on_stock(self, input: Tensor) -> Tensor:
+    def _scripted_norm(self, input: Tensor) -> Tensor:
         self._check_input_dim(input)
+        batch = input.unsqueeze(0) if input.dim() == self._unbatched_rank else input
         use_input_stats = self.training or not self.track_running_stats
         momentum = 0.0 if self.momentum is None else self.momentum
         return F.instance_norm(
-            input, self.running_mean, self.running_var, self.weight, self.bias, use_input_stats,
+            batch, self.running_mean, self.running_var, self.weight, self.bias, use_input_stats,
             momentum, self.eps,
         )  # fmt: skip
-
-    def _scripted_forward(
-        self, input: Tensor, residual: Tensor | None, scale: Tensor | None, shift: Tensor | None
-    ) -> Tensor:
-        self._check_input_dim(input)
-        z = self._on_stock(input.unsqueeze(0) if input.dim() == self._unbatched_rank else input)
-        z = modulate_and_finish(z, scale, shift, residual, self.activation, self.negative_slope)
-        return z.squeeze(0) if z.dim() > input.dim() else z
 
 
 class InstanceNorm1d(FusedInstanceNorm, nn.InstanceNorm1d):

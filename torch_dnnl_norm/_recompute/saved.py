@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from .._core import torch_private
-from .._core.carriers import is_carrier
+from .._core.carriers import is_carrier, plain
 from .._core.torch_private import version_of
 
 _PLAIN = Tensor, torch.nn.Parameter
@@ -41,7 +41,7 @@ class Watch:
     def __init__(self, tensor: Tensor) -> None:
         self.shape, self.version = tensor.shape, version_of(tensor)
         # An alias shares the version counter, and keeps it when its data is replaced.
-        self.alias = tensor.detach()
+        self.alias = plain(tensor).detach()
         self.alias.data = self.alias.new_empty(0)
 
     def changed(self) -> bool:
@@ -72,7 +72,7 @@ class Stored(Saved):
     def __init__(self, tensor: Tensor) -> None:
         # A node's own output would refer back to the node. A parameter cannot, and sharding
         # wrappers swap its data between forward and backward.
-        self.tensor = tensor if isinstance(tensor, torch.nn.Parameter) else tensor.detach()
+        self.tensor = tensor if isinstance(tensor, torch.nn.Parameter) else plain(tensor).detach()
         self.version = version_of(tensor)
 
     def changed(self) -> bool:

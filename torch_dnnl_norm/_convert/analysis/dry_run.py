@@ -164,6 +164,10 @@ class DryRun(Executor):
     def passes_through(self, x: Any, rank: int | None, p: Any, training: Any, inplace: Any) -> bool:
         return self.planning or super().passes_through(x, None, p, training, inplace)
 
+    def is_idle_cast(self, x: Any, method: str, like: Any) -> bool:
+        self.lose_track()
+        return False
+
     # In place of what touches tensors or calls the program.
 
     def attribute(self, owner: Any, name: str) -> Any:  # type: ignore[override]

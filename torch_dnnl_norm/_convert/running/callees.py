@@ -64,8 +64,9 @@ _MAKERS = (
 _READERS = (
     *(len, isinstance, min, max, int, range, torch.jit.is_scripting, torch.is_grad_enabled),
     *("view", "reshape", "permute", "transpose", "contiguous", "expand_as", "mean", "sigmoid"),
-    *("sqrt", "rsqrt", "unsqueeze", "detach", "to", "type_as"),
+    *("sqrt", "rsqrt", "unsqueeze", "detach"),
 )
+_CASTS = ("to", "type", "type_as")  # Readers too.
 _DROPOUTS = {F.dropout: None, F.dropout1d: 3, F.dropout2d: 4, F.dropout3d: 5}
 # What Python calls for each operator that a norm may take in.
 OPERATOR_METHODS = {
@@ -90,6 +91,7 @@ def _functions() -> Iterator[tuple[Any, Callee]]:
         "identity": (nn.Identity.forward,),
         "maker": _MAKERS,
         "reader": _READERS,
+        "cast": _CASTS,
         "metadata": METADATA,
         "getattr": (getattr, hasattr),
         "iterator": (enumerate, zip, reversed, nn.Module.children, nn.Module.named_children),

@@ -85,6 +85,12 @@ class Executor:
             return False
         return type(inplace) is bool and not (training and p > 0) and (not rank or x.ndim == rank)
 
+    def is_idle_cast(self, x: Any, method: str, like: Any) -> bool:
+        """Whether that method of `x` returns it as it is, given the dtype or tensor `like`."""
+        if type(like) in self.tensors:
+            return method != "type" and (like.dtype, like.device) == (x.dtype, x.device)
+        return method != "type_as" and like is x.dtype
+
     # What it does for the program.
 
     attribute = staticmethod(getattr)

@@ -12,7 +12,7 @@ from ..._core.activations import GATED, Activation
 from ..._core.checks import FLOAT_DTYPES
 from ..._core.routing import has_kernels
 from ..._group_norm import function as group_norm
-from ..._group_norm.arguments import Groups, Modulation
+from ..._group_norm.arguments import NO_MODULATION, Groups, Modulation
 from ..._lrn import ops as lrn_ops
 from ..._norm.epilogue import Epilogue
 from ..._statistics.guarding import Snapshot
@@ -176,6 +176,8 @@ class GroupNorm(Norm):
         if operator != "Add" and (operator != "Mult" or self.scale is not None):
             return False
         x = self.input
+        if operator == "Add" and self.scale is None and operand.shape == x.shape:
+            return False  # It is a residual.
         values = operand.reshape(-1, x.shape[1]).expand(x.shape[0], -1)
         self.scale, self.shift = (self.scale, values) if operator == "Add" else (values, None)
         return True
@@ -207,7 +209,7 @@ class UnbatchedInstanceNorm(GroupNorm):
 
     def run(self, activation: Activation | None, slope: float | Tensor) -> Tensor:
         epilogue = self._epilogue(activation, slope)
-        return group_norm.normalize_unbatched(self.input, self.groups, epilogue, Modulation())
+        return group_norm.normalize_unbatched(self.input, self.groups, epilogue, NO_MODULATION)
 
 
 def is_for_each_channel(operand: Any, x: Tensor, samples: int = 1) -> bool:

@@ -214,6 +214,15 @@ class Run(Waiting):
         like = self.owner(x, "ndim")
         return x if self.executor.passes_through(like, known.detail, *bound[1:]) else None
 
+    def _on_cast(self, function: Any, known: Callee, args: Args, kwargs: Kwargs) -> Any:
+        if len(args) == 2 and not kwargs and args[0] is self.waiting is not None:
+            like = self.operand(args[1], function)
+            if args[0] is self.waiting and self.executor.is_idle_cast(
+                self.norm.input, function, like
+            ):
+                return args[0]
+        return self._on_reader(function, known, args, kwargs)
+
     # What a norm can wait through.
 
     def _on_convolution(self, function: Any, known: Callee, args: Args, kwargs: Kwargs) -> Any:
@@ -266,6 +275,7 @@ RULES: dict[str | None, Any] = {
     "add": Run._on_add,
     "identity": Run._on_identity,
     "dropout": Run._on_dropout,
+    "cast": Run._on_cast,
     "convolution": Run._on_convolution,
     "maker": Run._on_maker,
     "reader": Run._on_reader,
