@@ -125,6 +125,15 @@ def test_a_bad_keyword_is_named_before_anything_changes(keyword, value, transfor
     assert running.eq(1).all() and torch.equal(x, before)
 
 
+def test_instance_norms_weight_may_change_before_backward():
+    x, grads = torch.randn(2, 4, 5, requires_grad=True), []
+    for layer in nn.InstanceNorm1d(4, affine=True), dn.InstanceNorm1d(4, affine=True):
+        y = layer(x)
+        nn.init.zeros_(layer.weight)
+        grads.append(torch.autograd.grad(y, x, x.cos()))
+    assert_close(*grads)
+
+
 def test_per_sample_gradients():
     layer, x = randomize(dn.GroupNorm(2, 4, activation="gelu")), torch.randn(3, 1, 4, 5)
 

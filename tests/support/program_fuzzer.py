@@ -20,7 +20,7 @@ from support.programs import Value, Writer, activated, activation, add, convolve
 
 CONDITIONS = [
     *("self.training", "not self.training", "{0}.shape[1] == 4", "{0}.dim() > 4", "len({0}) == 2"),
-    *("{0} is not None", "{0}.sum() > 0", "isinstance({0}, torch.Tensor) and {0}.size(0) < 2"),
+    *("{0} is not None", "{0}.sum() > 0.1", "isinstance({0}, torch.Tensor) and {0}.size(0) < 2"),
 ]
 PASSES = [
     *(
@@ -181,7 +181,7 @@ class OtherRounding(torch.overrides.TorchFunctionMode):
     """Moves each value that a norm reads by up to one unit in the last place."""
 
     def __torch_function__(self, function, types, args=(), kwargs=None):
-        if function is torch.nn.functional.batch_norm:
+        if function in report_check.NORMS:
             x, *others = args
             units = torch.empty_like(x).random_(-1, 2, generator=torch.Generator().manual_seed(0))
             args = (x * (1 + torch.finfo(x.dtype).eps * units), *others)

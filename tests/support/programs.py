@@ -1,4 +1,4 @@
-"""Seeded random programs around BatchNorm, full of aliases, views and in-place writes.
+"""Seeded random programs around norms, full of aliases, views and in-place writes.
 
     source = generate(seed)             # The text of a module, with a class `Program`.
     model = build(source, tmp_path)     # Imported from a real file, in float64.
@@ -178,6 +178,11 @@ ALIASES = [
 ]
 PARTS = ["{}[0]", "{}[:, 1:3]", "{}[..., ::2]", "{}.flatten(1)[:, :7]", "{}.permute(0, 2, 3, 1)[1]"]
 BROADCAST = ["{}[:1]", "{}[:, :1]", "{}.mean((2, 3), keepdim=True)", "{}[:1].expand(2, -1, -1, -1)"]
+CELLS = ["{}[:, :, :1, :1]", "{}.mean((2, 3), keepdim=True)", "{}[0, :, 1:2, :1]"]
+GROUP_NORMS = [
+    *("nn.GroupNorm(2, 4)", "nn.GroupNorm(1, 4, affine=False)", "nn.InstanceNorm2d(4)"),
+    "nn.InstanceNorm2d(4, affine=True, track_running_stats=True)",
+]
 
 
 def convolved(w, value):
@@ -188,6 +193,8 @@ def convolved(w, value):
 def normalized(w, value):
     if w.norms and w.chance(0.15):
         norm = w.pick_norm()
+    elif w.chance(0.3):
+        norm = Value(w.member("norm", w.one_of(*GROUP_NORMS)))
     else:
         options = w.one_of(*[""] * 6, ", affine=False", ", track_running_stats=False", ", eps=0.1")
         norm = Value(w.member("norm", f"nn.BatchNorm2d(4{options})"))
@@ -201,6 +208,15 @@ def added(w, value, other):
     left, right = w.rng.sample([value, other], 2)
     rare = ["torch.add({}, {}, alpha=2)", "({}).add({})", "torch.add({}, other={})"]
     return Value(w.one_of(*["{} + {}"] * 6, *["torch.add({}, {})"] * 2, *rare).format(left, right))
+
+
+def modulated(w, value, other):
+    """With a scale, a shift or both for each sample."""
+    scale, shift = (w.one_of(*CELLS).format(other) for _ in range(2))
+    text = w.one_of("{0} * {1} + {2}", "{2} + {1} * {0}", "{0} * (1 + {1})", "{0} + {2}")
+    if "*" in text:
+        value.saved(), other.saved()
+    return Value(text.format(value, scale, shift))
 
 
 def activated(w, value, in_place=False):
@@ -288,7 +304,7 @@ def write_input(w):
 def write_state(w):
     """Changes a parameter or running statistic. Only through .data can backward still run."""
     layer, name = w.pick_norm(), w.one_of("weight", "bias", "running_mean", "running_var")
-    with w.suite(f"if {layer}.{name} is not None:"):
+    with w.suite(f"if getattr({layer}, '{name}', None) is not None:"):
         if name == "bias" or w.chance(0.1):
             w.line(f"with torch.no_grad():\n    {layer}.{name}.mul_(1.5)")
         else:
@@ -297,7 +313,7 @@ def write_state(w):
 
 def read_state(w):
     layer, name = w.pick_norm(), w.one_of("running_mean", "running_var", "num_batches_tracked")
-    value, state = w.pick(), f"{layer}.{name}"
+    value, state = w.pick(), f"getattr({layer}, '{name}', None)"
     w.assign(Value(f"{value} + (0 if {state} is None else {state}.view(-1, 1, 1))"))
 
 
@@ -326,6 +342,9 @@ def block(w):
         value = w.assign(convolved(w, value))
     result = w.assign(normalized(w, value))
     w.focus = [value, result, residual]
+    if "BatchNorm" not in w.members[-1] and w.chance(0.5):
+        result = w.assign(modulated(w, result, residual), w.one_of(None, result.text))
+        w.focus.append(result)
     w.write(w.one_of(0, 0, 1, 2))
     if w.chance(0.6):
         result = add(w, result, residual)

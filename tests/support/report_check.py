@@ -2,45 +2,49 @@
 
 import contextlib
 from typing import NamedTuple
+from unittest import mock
 
 import torch
 import torch.nn.functional as F
 
 import torch_dnnl_norm as dn
 
+NORMS = F.batch_norm, F.group_norm, F.instance_norm
+
 
 class Call(NamedTuple):
     """A norm that ran on our kernels."""
 
-    key: int
+    key: int | None
     activation: str | None
     residual: bool
     overwrote: bool
 
 
 def key_of(norm):
-    """The same for a layer and for the State of its calls."""
-    return id(norm.running_mean if norm.weight is None else norm.weight)
+    """The same for a layer and for the state of its calls. None if no tensor tells it apart."""
+    tensor = getattr(norm, "running_mean", None) if norm.weight is None else norm.weight
+    return None if tensor is None else id(tensor)
 
 
 @contextlib.contextmanager
 def recording():
     """Lists how the norms ran, without a dispatch mode, which would stop overwriting."""
     calls, pending = [], dn._convert.running.pending
-    normalize = pending.normalize
 
-    def recorded(x, state, epilogue, inplace):
-        output = normalize(x, state, epilogue, inplace)
-        calls.append(
-            Call(key_of(state), epilogue.activation, epilogue.residual is not None, output is x)
-        )
-        return output
+    def recorded(module):
+        normalize = module.normalize
 
-    pending.normalize = recorded
-    try:
+        def run(x, state, epilogue, *rest):
+            output = normalize(x, state, epilogue, *rest)
+            adds = epilogue.residual is not None
+            calls.append(Call(key_of(state), epilogue.activation, adds, output is x))
+            return output
+
+        return mock.patch.object(module, "normalize", run)
+
+    with recorded(pending), recorded(pending.group_norm):
         yield calls
-    finally:
-        pending.normalize = normalize
 
 
 def decided_rows(report, model, calls):
@@ -48,7 +52,7 @@ def decided_rows(report, model, calls):
     for row in report:
         key = key_of(model.get_submodule(row.name))
         ran = {(call.activation, call.residual) for call in calls if call.key == key}
-        if "unknown" in (row.reason or ""):
+        if key is None or "unknown" in (row.reason or ""):
             continue
         if ran:  # Of a layer's several calls, a row tells of one with an activation, if any.
             best = {call for call in ran if call[0]} or ran
@@ -72,10 +76,12 @@ class StockNorms(torch.overrides.TorchFunctionMode):
 
     def __torch_function__(self, function, types, args=(), kwargs=None):
         result = function(*args, **kwargs or {})
-        if function is F.batch_norm:
+        if function in NORMS:
             weight = kwargs["weight"]
-            self.outputs.append((result, id(args[1] if weight is None else weight)))
-        elif function.__name__.strip("_") in ("add", "iadd", "radd"):
+            self.outputs.append(
+                (result, id(args[-2] if weight is None and len(args) > 2 else weight))
+            )
+        elif function.__name__.strip("_") in ("add", "iadd", "radd", "mul"):
             first, second = (*args, *(kwargs or {}).values())[:2]
             keys = {key for output, key in self.outputs if output is first or output is second}
             self.outputs += [(result, key) for key in keys]

@@ -111,6 +111,10 @@ struct GroupCall {
     check_norm_rank(input);
     transform.fit_epilogue(input);
     check();
+    if (!num_groups && transform.weight.defined() && c10::GradMode::is_enabled()) {
+      transform.weight =
+          transform.weight.clone();  // Stock's InstanceNorm leaves it free to change.
+    }
     scale_and_shift(sample_scale, sample_shift);
     const int64_t size =
         num_groups ? input.sym_size(1).guard_int(__FILE__, __LINE__) / *num_groups : 1;
