@@ -8,7 +8,8 @@
 
 namespace dnnl_norm {
 
-// A table of doubles for the cells of some whole samples. Its groups are numbered from 0.
+// A table of doubles for the cells of some whole samples. Its groups are numbered from 0. The
+// kernel library fills in the parameters, and takes their gradients from the sums.
 class Cells {
  public:
   enum Row { kMean, kVariance, kWeight, kBias, kSlope, kG, kGXhat, kGSlope, kMeanG, kMeanGXhat };
@@ -19,7 +20,6 @@ class Cells {
         double* stats = nullptr)
       : shape_{whole.shape.outer, whole.shape.channels, whole.shape.inner, samples},
         group_size_(whole.group_size),
-        first_sample_(first_sample),
         first_group_(first_sample * shape_.channels / group_size_),
         all_groups_(whole.shape.cells() / group_size_),
         table_(table),
@@ -45,16 +45,8 @@ class Cells {
     return whole;
   }
 
-  // Fills in a group's parameters and, if they are given, its statistics.
-  DN_INLINE void spread(const NormProblem& whole, int64_t group) const {
-    const int64_t first = group * group_size_, sample = first_sample_ + first / shape_.channels;
-    const int64_t channel = first % shape_.channels;
-    for (int64_t n = 0; n < group_size_; ++n) {
-      row(kWeight)[first + n] = whole.weight.data ? whole.weight.read(channel + n, sample) : 1;
-      if (whole.bias.data) row(kBias)[first + n] = whole.bias.read(channel + n, sample);
-      if (whole.slopes.data) row(kSlope)[first + n] = whole.slopes.read(channel + n);
-    }
-    if (!whole.mean.data) return;
+  // Gives a group's cells the statistics that came with the call.
+  DN_INLINE void take_moments(const NormProblem& whole, int64_t group) const {
     const int64_t at = first_group_ + group;
     set_moments(group, whole.mean.read(at), whole.variance.read(at));
   }
@@ -88,13 +80,6 @@ class Cells {
     }
   }
 
-  // Writes a channel's gradients: for each of these samples, or else their sum.
-  DN_INLINE void write_gradients(const NormBackward& to, int64_t channel) const {
-    write_gradient(to.grad_weight, kGXhat, channel);
-    write_gradient(to.grad_bias, kG, channel);
-    write_gradient(to.grad_slopes, kGSlope, channel);
-  }
-
  private:
   void read_from_table(NormProblem& problem) const {
     // Planes of several samples lie just as more channels would.
@@ -113,19 +98,8 @@ class Cells {
     stats_[first_group_ + group] = mean, stats_[all_groups_ + first_group_ + group] = variance;
   }
 
-  DN_INLINE void write_gradient(const ChannelVector& to, Row from, int64_t channel) const {
-    if (!to.data) return;
-    double total = 0;
-    for (int64_t sample = 0; sample < shape_.samples; ++sample) {
-      const double sum = row(from)[sample * shape_.channels + channel];
-      if (to.sample_stride) to.write(channel, sum, first_sample_ + sample);
-      total += sum;
-    }
-    if (!to.sample_stride) to.write(channel, total);
-  }
-
   Shape shape_;
-  int64_t group_size_, first_sample_, first_group_, all_groups_;
+  int64_t group_size_, first_group_, all_groups_;
   double *table_, *stats_;
 };
 

@@ -31,24 +31,38 @@ class SlabContext final : public Context {
   std::vector<std::unique_ptr<Line[]>> blocks_;
 };
 
+ChannelVector of_sample(ChannelVector vector, int64_t sample) {
+  visit_float_type(vector.dtype, [&](auto element) {
+    vector.data = static_cast<decltype(element)*>(vector.data) + sample * vector.sample_stride;
+  });
+  return vector;
+}
+
+struct Slab {
+  int64_t index;
+  Range samples;
+  Cells cells;
+};
+
 class Slabs {
  public:
   explicit Slabs(const NormProblem& whole) : whole_(whole), size_(samples_per_slab(whole.shape)) {}
 
   int64_t count() const { return ceil_div(whole_.shape.samples, size_); }
 
-  // Calls visit(context, slab, its cells, its first element). Threads take whole slabs, unless
+  // Calls visit(context, slab). Threads take whole slabs, unless
   // sharing each one keeps more of them busy.
   template <class Visit>
   void for_each(Context& context, int rows, double* stats, Visit visit) const {
     const Shape& shape = whole_.shape;
-    const auto run = [&](int64_t slab, int threads) {
+    const auto run = [&](int64_t index, int threads) {
       SlabContext own(context, threads);
-      const int64_t first = slab * size_, samples = std::min(size_, shape.samples - first);
+      const int64_t first = index * size_, samples = std::min(size_, shape.samples - first);
       const Cells cells(whole_, first, samples,
                         own.allocate<double>(rows * samples * shape.channels), stats);
-      for (int64_t group = 0; group < cells.groups(); ++group) cells.spread(whole_, group);
-      visit(own, slab, cells, first * shape.per_sample());
+      const Slab slab{index, {first, first + samples}, cells};
+      fill(slab);
+      visit(own, slab);
     };
     const int64_t work = shape.numel() + 32 * shape.cells();
     const int tasks = std::min<int64_t>(task_count(context.threads, work), count());
@@ -63,9 +77,11 @@ class Slabs {
     });
   }
 
-  // Moves each full-size tensor that is present on by `elements`.
-  template <class... Pointers>
-  void advance(int64_t elements, Pointers&... tensors) const {
+  // Moves the workspace and the full-size tensors, where present, on to the slab's start.
+  template <class Bits, class... Pointers>
+  void advance(const Slab& slab, Bits& workspace, Pointers&... tensors) const {
+    const int64_t elements = slab.samples.begin * whole_.shape.per_sample();
+    if (workspace) workspace += elements / 8;
     visit_float_type(whole_.dtype, [&](auto element) {
       const auto moved = [&](const void* data) {
         return const_cast<char*>(static_cast<const char*>(data)) + elements * sizeof(element);
@@ -75,8 +91,24 @@ class Slabs {
   }
 
  private:
+  void fill(const Slab& slab) const {
+    const int64_t channels = whole_.shape.channels;
+    for (int64_t n = 0; n < slab.samples.size(); ++n) {
+      const auto load = [&](const ChannelVector& from, Cells::Row row) {
+        load_channels(of_sample(from, slab.samples.begin + n), {0, channels},
+                      slab.cells.row(row) + n * channels, 1);
+      };
+      load(whole_.weight, Cells::kWeight);
+      if (whole_.bias.data) load(whole_.bias, Cells::kBias);
+      if (whole_.slopes.data) load(whole_.slopes, Cells::kSlope);
+    }
+    for (int64_t group = 0; whole_.mean.data && group < slab.cells.groups(); ++group) {
+      slab.cells.take_moments(whole_, group);
+    }
+  }
+
   static int64_t samples_per_slab(const Shape& shape) {
-    constexpr int64_t kCells = 4096;
+    constexpr int64_t kCells = 1024;
     if (shape.outer > 1) return 1;
     const int64_t aligned = kSampleAlignment / std::gcd(shape.per_sample(), kSampleAlignment);
     return round_up(even_size(shape.samples, ceil_div(kCells, shape.channels)), aligned);
@@ -86,49 +118,44 @@ class Slabs {
   const int64_t size_;
 };
 
-// The gradients of the parameters that all samples share, for each slab.
-class SharedGradients {
-  static constexpr ChannelVector NormBackward::* kGradients[] = {
-      &NormBackward::grad_weight, &NormBackward::grad_bias, &NormBackward::grad_slopes};
-
+// One parameter's gradient. If all samples share it, each slab has a row for its part.
+class Gradient {
  public:
-  SharedGradients(Context& context, const NormBackward& whole, int64_t slabs)
-      : whole_(whole),
+  Gradient(Context& context, const ChannelVector& to, Cells::Row from, int64_t channels,
+           int64_t slabs)
+      : to_(to),
+        from_(from),
+        channels_(channels),
         slabs_(slabs),
-        sums_(context.allocate<double>(std::size(kGradients) * slabs * whole.shape.channels)) {}
+        parts_(to.data && !to.sample_stride ? context.allocate<double>(slabs * channels)
+                                            : nullptr) {}
 
-  void collect(int64_t slab, const Cells& cells) const {
-    NormBackward to = whole_;
-    for (size_t which = 0; which < std::size(kGradients); ++which) {
-      if (is_shared(which)) to.*kGradients[which] = {row(which, slab), 1, DType::kFloat64};
+  void collect(const Slab& slab) const {
+    const double* const sums = slab.cells.row(from_);
+    if (parts_) return add_rows(sums, slab.samples.size(), parts_ + slab.index * channels_);
+    for (int64_t n = 0; to_.data && n < slab.samples.size(); ++n) {
+      store_channels(of_sample(to_, slab.samples.begin + n), {0, channels_}, sums + n * channels_);
     }
-    for (int64_t c = 0; c < whole_.shape.channels; ++c) cells.write_gradients(to, c);
   }
 
-  void add_slabs() const {
-    for (size_t which = 0; which < std::size(kGradients); ++which) {
-      if (!is_shared(which)) continue;
-      double* const total = row(which, 0);
-      for (int64_t slab = 1; slab < slabs_; ++slab) {
-        for (int64_t c = 0; c < whole_.shape.channels; ++c) total[c] += row(which, slab)[c];
-      }
-      store_channels(whole_.*kGradients[which], {0, whole_.shape.channels}, total);
-    }
+  void finish() const {
+    if (!parts_) return;
+    add_rows(parts_, slabs_, parts_);
+    store_channels(to_, {0, channels_}, parts_);
   }
 
  private:
-  bool is_shared(size_t which) const {
-    const ChannelVector& gradient = whole_.*kGradients[which];
-    return gradient.data && !gradient.sample_stride;
+  void add_rows(const double* rows, int64_t count, double* total) const {
+    if (total != rows) std::copy_n(rows, channels_, total);
+    for (int64_t n = 1; n < count; ++n) {
+      for (int64_t c = 0; c < channels_; ++c) total[c] += rows[n * channels_ + c];
+    }
   }
 
-  double* row(size_t which, int64_t slab) const {
-    return sums_ + (which * slabs_ + slab) * whole_.shape.channels;
-  }
-
-  const NormBackward& whole_;
-  const int64_t slabs_;
-  double* const sums_;
+  const ChannelVector& to_;
+  const Cells::Row from_;
+  const int64_t channels_, slabs_;
+  double* const parts_;
 };
 
 }  // namespace
@@ -137,30 +164,29 @@ void for_each_slab(Context& context, const NormForward& args, const RunPhases<No
   const int64_t numel = args.shape.numel();
   if (!args.group_size) return run(context, args, {numel, context.threads});
   const Slabs slabs(args);
-  slabs.for_each(context, Cells::kForwardRows, args.stats,
-                 [&](Context& own, int64_t, const Cells& cells, int64_t start) {
-                   NormForward part = cells.for_phases(args);
-                   slabs.advance(start, part.input, part.residual, part.output);
-                   if (part.workspace) part.workspace += start / 8;
-                   run(own, part, {numel, context.threads, &cells});
-                 });
+  slabs.for_each(context, Cells::kForwardRows, args.stats, [&](Context& own, const Slab& slab) {
+    NormForward part = slab.cells.for_phases(args);
+    slabs.advance(slab, part.workspace, part.input, part.residual, part.output);
+    run(own, part, {numel, context.threads, &slab.cells});
+  });
 }
 
 void for_each_slab(Context& context, const NormBackward& args, const RunPhases<NormBackward>& run) {
-  const int64_t numel = args.shape.numel();
+  const int64_t numel = args.shape.numel(), channels = args.shape.channels;
   if (!args.group_size) return run(context, args, {numel, context.threads});
   const Slabs slabs(args);
-  const SharedGradients gradients(context, args, slabs.count());
-  slabs.for_each(context, Cells::kBackwardRows, nullptr,
-                 [&](Context& own, int64_t slab, const Cells& cells, int64_t start) {
-                   NormBackward part = cells.for_phases(args);
-                   slabs.advance(start, part.input, part.residual, part.grad_output,
-                                 part.grad_input, part.grad_residual);
-                   if (part.workspace) part.workspace += start / 8;
-                   run(own, part, {numel, context.threads, &cells});
-                   gradients.collect(slab, cells);
-                 });
-  gradients.add_slabs();
+  const Gradient gradients[] = {
+      {context, args.grad_weight, Cells::kGXhat, channels, slabs.count()},
+      {context, args.grad_bias, Cells::kG, channels, slabs.count()},
+      {context, args.grad_slopes, Cells::kGSlope, channels, slabs.count()}};
+  slabs.for_each(context, Cells::kBackwardRows, nullptr, [&](Context& own, const Slab& slab) {
+    NormBackward part = slab.cells.for_phases(args);
+    slabs.advance(slab, part.workspace, part.input, part.residual, part.grad_output,
+                  part.grad_input, part.grad_residual);
+    run(own, part, {numel, context.threads, &slab.cells});
+    for (const Gradient& gradient : gradients) gradient.collect(slab);
+  });
+  for (const Gradient& gradient : gradients) gradient.finish();
 }
 
 }  // namespace dnnl_norm::cpu

@@ -15,15 +15,38 @@ __global__ void __launch_bounds__(kPoolingThreads)
     fill_kernel(const Cells cells, const NormProblem whole) {
   const int64_t group = thread_number();
   if (group >= cells.groups()) return;
-  cells.spread(whole, group);
-  if (!whole.mean.data) cells.pool_moments(group);
+  const int64_t first = group * whole.group_size, sample = first / whole.shape.channels;
+#pragma unroll 1
+  for (int64_t cell = first; cell < first + whole.group_size; ++cell) {
+    const int64_t channel = cell - sample * whole.shape.channels;
+    cells.row(Cells::kWeight)[cell] = whole.weight.data ? whole.weight.read(channel, sample) : 1;
+    if (whole.bias.data) cells.row(Cells::kBias)[cell] = whole.bias.read(channel, sample);
+    if (whole.slopes.data) cells.row(Cells::kSlope)[cell] = whole.slopes.read(channel);
+  }
+  whole.mean.data ? cells.take_moments(whole, group) : cells.pool_moments(group);
+}
+
+// For each sample, or else their sum.
+DN_DEVICE void write_gradient(const ChannelVector& to, const double* sums, const Shape& shape,
+                              int64_t channel) {
+  if (!to.data) return;
+  double total = 0;
+  for (int64_t sample = 0; sample < shape.samples; ++sample) {
+    const double sum = sums[sample * shape.channels + channel];
+    if (to.sample_stride) to.write(channel, sum, sample);
+    total += sum;
+  }
+  if (!to.sample_stride) to.write(channel, total);
 }
 
 __global__ void __launch_bounds__(kPoolingThreads)
     gradients_kernel(const Cells cells, const NormBackward whole) {
   const int64_t item = thread_number();
   if (item < cells.groups()) cells.pool_gradient_sums(item);
-  if (item < whole.shape.channels) cells.write_gradients(whole, item);
+  if (item >= whole.shape.channels) return;
+  write_gradient(whole.grad_weight, cells.row(Cells::kGXhat), whole.shape, item);
+  write_gradient(whole.grad_bias, cells.row(Cells::kG), whole.shape, item);
+  write_gradient(whole.grad_slopes, cells.row(Cells::kGSlope), whole.shape, item);
 }
 
 }  // namespace
