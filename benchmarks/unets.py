@@ -71,7 +71,11 @@ def _autoencoder() -> nn.Module:
 
 def _medical_denoiser() -> nn.Module:
     levels = {"channels": (32, 64), "attention_levels": (False, True), "num_res_blocks": 1}
-    return WithArguments(_monai("DiffusionModelUNet", 2, 3, 3, **levels), torch.tensor([5, 500]))
+    model = _monai("DiffusionModelUNet", 2, 3, 3, **levels)
+    for layer in model.modules():
+        if isinstance(layer, nn.Conv2d):
+            layer.reset_parameters()  # Some start at zero, and so would the output.
+    return WithArguments(model, torch.tensor([5, 500]))
 
 
 def _dynunet(**options: Any) -> nn.Module:

@@ -2,16 +2,15 @@
 
 import argparse
 import contextlib
-import multiprocessing
 import statistics
 import time
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
 import matplotlib.pyplot as plt
 import torch
 import torch.nn.functional as F
+from measuring import in_new_process, watch_memory
 from sklearn.datasets import load_digits
 from torch import Tensor, nn
 from tqdm import tqdm
@@ -60,11 +59,7 @@ class Result(NamedTuple):
     losses: list[float]
     accuracy: float
     seconds: float  # The median step.
-    memory: int  # What training added to the process at its peak, in KiB.
-
-
-def process_kib(field: str) -> int:
-    return int(Path("/proc/self/status").read_text().split(f"{field}:")[1].split()[0])
+    memory: float  # What training added to the process at its peak, in MiB.
 
 
 def train(name: str, epochs: int) -> Result:
@@ -91,13 +86,12 @@ def train(name: str, epochs: int) -> Result:
         return loss.item(), time.perf_counter() - began
 
     step(batches[0][:2])  # So that the libraries' own memory does not count.
-    before = process_kib("VmRSS")
-    Path("/proc/self/clear_refs").write_text("5")  # Resets the high-water mark.
+    grown = watch_memory()
     steps = []
     for batch in tqdm(batches, name, unit="step"):
         steps.append(step(batch))
         schedule.step()
-    memory = process_kib("VmHWM") - before
+    memory = grown()
     with torch.no_grad():
         correct = model.eval()(images[:TEST_SIZE]).argmax(1) == labels[:TEST_SIZE]
     losses, seconds = zip(*steps, strict=True)
@@ -113,15 +107,12 @@ def main() -> None:
     model = dn.convert(Network().to(memory_format=torch.channels_last))
     print(dn.report(model), dn.benchmark(model, load_data()[0][:BATCH]), sep="\n\n", end="\n\n")
 
-    results = {}
-    for name in "stock", "fused", "recompute":
-        # Each has a new process, or it would find memory that the one before it had left.
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-            results[name] = process.submit(train, name, args.epochs).result()
+    names = "stock", "fused", "recompute"
+    results = {name: in_new_process(train, name, args.epochs) for name in names}
     for name, result in results.items():
         print(
             f"{name}: test accuracy {result.accuracy:.1%}, {result.seconds * 1e3:.1f} ms a step, "
-            f"process memory {result.memory / 1024:.0f} MiB "
+            f"process memory {result.memory:.0f} MiB "
             f"({result.memory / results['stock'].memory:.2f} of stock's)"
         )
         plt.semilogy(result.losses, label=name)

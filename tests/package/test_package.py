@@ -99,8 +99,14 @@ def test_nothing_else_is_public():
             r"(?s)6 fused with an activation, 2 with.*\nrecompute .*fused: test accuracy (9|100)"
             r".*recompute: test accuracy (9|100).* process memory \d+ MiB \(0\.",
         ),
+        (
+            "train_denoiser",
+            ["--steps", 8, "--side", 96],
+            r"(?s)7 fused with an activation.*stock: loss (\S+) to (0\.\d).*fused: loss \1 to \2"
+            r".*recompute: loss \1 to \2.* process memory \d+ MiB \(0\.",
+        ),
     ],
-    ids=["primitives_step", "padding", "alexnet", "train_digits"],
+    ids=["primitives_step", "padding", "alexnet", "train_digits", "train_denoiser"],
 )
 def test_examples(script, options, expected, tmp_path):
     for module in ("sklearn", "matplotlib") if script == "train_digits" else ():
