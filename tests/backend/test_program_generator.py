@@ -1,6 +1,6 @@
 """The random programs are worth comparing on: they are valid, and a wrong result shows."""
 
-import torch
+from torch import nn
 
 from support import programs
 
@@ -18,7 +18,7 @@ def test_a_changed_model_is_told_apart(tmp_path):
         source = programs.generate(seed)
         stock, same, changed = (programs.build(source, tmp_path) for _ in range(3))
         for module in changed.modules():
-            if isinstance(module, torch.nn.BatchNorm2d):
+            if isinstance(module, nn.BatchNorm2d | nn.GroupNorm | nn.InstanceNorm2d):
                 module.momentum, module.eps = 0.1001, module.eps + 1e-4
         expected = programs.run(stock)
         programs.assert_same(programs.run(same), expected, source)

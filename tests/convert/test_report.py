@@ -71,8 +71,8 @@ def test_an_error_in_the_model_changes_nothing():
 def test_other_norms_get_a_row():
     model = nn.Sequential(nn.GroupNorm(2, 4), nn.InstanceNorm2d(4), nn.LayerNorm(5))
     rows = dn.report(dn.convert(model))
-    assert [row.converted for row in rows] == [False] * 3 and "GroupNorm" in rows[0].reason
-    assert "0 of 3 norm layers" in str(rows)
+    assert [row.converted for row in rows] == [True, True, False] and "LayerNorm" in rows[2].reason
+    assert "2 of 3 norm layers" in str(rows)
 
 
 class WithOurs(nn.Module):

@@ -16,7 +16,7 @@ from support.masking import check_masked
 from support.oracle import LAYOUTS, assert_near, exact
 
 KERNELS = ROOT / "csrc/cuda"
-APPLY = "batch_norm/apply.cu"
+APPLY = "norm/apply.cu"
 BARRIERS = [
     Mutation(str(path.relative_to(KERNELS)), "__syncthreads();", "", occurrence)
     for path in sorted(KERNELS.rglob("*.*"))
@@ -119,7 +119,7 @@ def test_a_blocks_sum_of_squares_may_exceed_the_range_of_float(shape):
 
 def test_failed_launch_raises_and_leaves_the_kernels_usable():
     with emulate(threads_per_block=128):
-        with pytest.raises(RuntimeError, match="could not run the BatchNorm statistics: invalid"):
+        with pytest.raises(RuntimeError, match="could not run the norm's statistics: invalid"):
             batch_norm(torch.randn(4, 4), None, None, training=True)
         with pytest.raises(RuntimeError, match="could not run the LRN: invalid configuration"):
             local_response_norm(torch.randn(4, 4, 4), 3)

@@ -22,13 +22,13 @@ from support import ROOT, emulation
 from support.emulation import Mutation, emulate
 from support.oracle import assert_near, exact
 
-WRONG_STATISTICS = Mutation("batch_norm/stats.cu", "m2 / moments.count", "m2 / moments.count * 2")
+WRONG_STATISTICS = Mutation("norm/stats.cu", "m2 / moments.count", "m2 / moments.count * 2")
 BROKEN = {
     "statistics": WRONG_STATISTICS,
-    "merge of blocks": Mutation("batch_norm/reduce.cuh", "i < count;", "i + 1 < count;"),
-    "backward": Mutation("batch_norm/gradient_sums.cu", "plain += other", "plain -= other"),
-    "masked statistics": Mutation("batch_norm/stats.cu", "++s.count", "s.count += 2"),
-    "masked backward": Mutation("batch_norm/gradient_sums.cu", "count += other", "count -= other"),
+    "merge of blocks": Mutation("norm/reduce.cuh", "i < count;", "i + 1 < count;"),
+    "backward": Mutation("norm/gradient_sums.cu", "plain += other", "plain -= other"),
+    "masked statistics": Mutation("norm/stats.cu", "++s.count", "s.count += 2"),
+    "masked backward": Mutation("norm/gradient_sums.cu", "count += other", "count -= other"),
     "lrn": Mutation("lrn/tiles.cu", "__syncthreads();", ""),
 }
 emulated = pytest.mark.emulator

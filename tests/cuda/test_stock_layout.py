@@ -61,7 +61,7 @@ def test_cudnn_is_chosen_as_torch_chooses_it(dtype, parameters, training):
 @each_dtype
 @pytest.mark.parametrize("compiling", [False, True], ids=["eager", "compiling"])
 def test_strides_are_those_of_stock_on_fake_tensors(dtype, parameters, compiling, monkeypatch):
-    monkeypatch.setattr(layout, "is_compiling", lambda: compiling)
+    monkeypatch.setattr(dn._norm.layout, "is_compiling", lambda: compiling)
     with FakeTensorMode():
         state = state_for(parameters, training=False)
         for x in strided_inputs(dtype):

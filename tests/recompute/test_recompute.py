@@ -313,7 +313,7 @@ def test_nothing_leaks_in_100_steps(x, backward, outside):
                 net(x).backward() if backward else net(x)
             assert not any(memory() is not None for memory in memories)
             outputs.clear()
-            block = dn._batch_norm.observer.current_observer()
+            block = dn._norm.observer.current_observer()
             assert not block.known
     finally:
         gc.enable()

@@ -207,7 +207,8 @@ def drop_rounding_noise(stock, outcome, **options):
 def check_report(report, ours, calls, run_stock, counts):
     """Returns the rows that are untrue."""
     rows = list(report_check.decided_rows(report, ours, calls))
-    counts.update({"report rows": len(report), "report rows checked": len(rows)})
+    traceable = sum(report_check.key_of(ours.get_submodule(r.name)) is not None for r in report)
+    counts.update({"report rows": traceable, "report rows checked": len(rows)})
     untrue = [row for row, is_true in rows if not is_true]
     if not untrue:
         return []

@@ -11,6 +11,7 @@ from torch.fx import Graph, GraphModule
 from .._core import library, routing, torch_private
 from .._recompute import MARKER
 from . import effects, nodes, registration
+from .examples import correct_group_norms
 from .fusion import fuse
 from .layout import inductor_options, pool_channels_last, prefer_channels_last
 
@@ -48,6 +49,8 @@ def rewrite(module: GraphModule, choose_layout: bool = True) -> None:
     if routing.is_transformed() or any(nodes.name(n).endswith(_TRANSFORMS) for n in every_node):
         return
     effects.distrust_reshaped(every_node)
+    if not correct_group_norms(module):
+        return
     for part in dict.fromkeys(_regions(module)):
         _gather_markers(part.graph)
         fuse(part.graph)

@@ -46,7 +46,8 @@ def fuse(graph: Graph) -> None:
             if _replace_norm(_chain_from(node, call, accesses), call, accesses):
                 ours.add(node)
         elif group_call := eligibility.group_norm(node):
-            _replace_norm(_chain_from(node, group_call, accesses), group_call, accesses)
+            if not accesses.may_change_before_backward(node, group_call.weight):
+                _replace_norm(_chain_from(node, group_call, accesses), group_call, accesses)
         elif lrn_call := eligibility.lrn(node):
             _replace(_Chain([node], node), accesses, nodes.LRN.default, *lrn_call)
 
@@ -84,7 +85,8 @@ def _is_for_cells(operand: Node, norm: Node) -> bool:
 
 def _chain_from(norm: Node, call: NormArguments, accesses: Accesses) -> _Chain:
     chain = _Chain([norm], norm)
-    if not isinstance(call, BatchNormArguments):
+    # A scale's gradient needs the bias, and the partitioner would drop our copy of it.
+    if not (isinstance(call, BatchNormArguments) or accesses.writers_after(norm, call.bias)):
         chain = _modulated(chain)
     reader = _only_reader(chain.place)
     while reader is not None and (addend := nodes.addend(reader, chain.place)) is not None:
