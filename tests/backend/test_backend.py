@@ -494,3 +494,17 @@ def test_freezing_still_folds_batch_norm():
         y, (code,) = run_and_get_code(torch.compile(model, backend="dnnl_norm"), x)
         assert_close(y, model(x))
     assert "ops.dnnl_norm" not in code
+
+
+def test_a_weight_that_changes_through_data_after_a_norm_with_elu():
+    def program(x, weight):
+        y = F.elu(F.batch_norm(x, None, None, weight, training=True))
+        weight.data.mul_(1.5)
+        return y.pow(3).sum()
+
+    x = torch.randn(2, 4, 3, 3, requires_grad=True)
+    actual, expected = (
+        torch.autograd.grad(run(x, torch.ones(4, requires_grad=True)), x)
+        for run in (torch.compile(program, backend="dnnl_norm"), program)
+    )
+    torch.testing.assert_close(actual, expected)

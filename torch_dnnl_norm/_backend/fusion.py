@@ -161,11 +161,11 @@ def _can_take_slopes(norm: Node, prelu: Node, slopes: Argument) -> bool:
 
 
 def _can_save_addends(chain: _Chain, call: NormArguments, accesses: Accesses) -> bool:
-    """Without bits, backward reads the bias and residual, which stock leaves writable."""
+    """Without bits, backward needs the parameters and the residual as they were in forward."""
     if not nodes.needs_gradient(chain.members[-1]):
         return True
     residual = chain.addends[0] if len(chain.addends) == 1 else None  # A sum of them is ours.
-    if accesses.writers_after(chain.place, call.bias, chain.shift, residual):
+    if accesses.writers_after(chain.place, call.weight, call.bias, chain.shift, residual):
         return False
     if residual is None or not accesses.is_seen_outside(residual):
         return True
