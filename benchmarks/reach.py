@@ -20,10 +20,9 @@ import torch_dnnl_norm as dn
 
 from . import timing, zoo
 
-_ACTIVATIONS = (
-    *("Relu", "LeakyRelu", "Hardtanh", "Silu", "Hardswish", "Gelu", "Mish", "Elu", "PreluKernel"),
-    "torch::autograd::CopySlices",  # One in place, on the view that stock's InstanceNorm returns.
-)
+_ACTIVATIONS = "Relu LeakyRelu Hardtanh Silu Hardswish Gelu Mish Elu PreluKernel".split()  # noqa: SIM905
+# An activation in place, on the view that stock's InstanceNorm returns. Its first input is written.
+_IN_A_VIEW = "torch::autograd::CopySlices"
 # What may lie between: that view, a tensor subclass's aliases, a scale, a shift and a residual.
 _STEPS = ("View", "Alias", "AsStrided", "Mul", "Add")
 _SIDES = {"maxvit_t": 224}  # The others take any size.
@@ -55,10 +54,11 @@ def count_sites(roots: list[Tensor]) -> int:
 
     activations = set()
     for norm in [node for node in readers if re.search("(Batch|Group)Norm", node.name())]:
-        reader = only_reader(norm)
-        while kind(reader) in _STEPS:
-            reader = only_reader(reader)
-        if kind(reader) in _ACTIVATIONS:
+        last = norm
+        while kind(reader := only_reader(last)) in _STEPS:
+            last = reader
+        is_overwritten = kind(reader) == _IN_A_VIEW and reader.next_functions[0][0] is last
+        if is_overwritten or kind(reader) in _ACTIVATIONS:
             activations.add(reader)
     return len(activations)
 
