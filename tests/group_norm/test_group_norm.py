@@ -179,3 +179,17 @@ def test_a_hook_may_change_the_saved_layout(backend, activation, first, second):
     with torch.autograd.graph.saved_tensors_hooks(rearranged, lambda t: t):
         options = {"activation": activation, "present": OPTIONAL}
         check_group_norm(backend, (3, 8, 4, 5), 2, torch.float32, LAYOUTS[first], **options)
+
+
+def test_one_tensor_for_both_running_statistics():
+    x, ours, stock = torch.randn(3, 4, 6), torch.ones(4), torch.ones(4)
+    torch.ops.dnnl_norm.instance_norm(x, ours, ours)
+    torch.nn.functional.instance_norm(x, stock, stock)
+    torch.testing.assert_close(ours, stock)
+
+
+def test_running_statistics_that_partly_overlap_are_refused():
+    memory = torch.ones(6)
+    with pytest.raises((RuntimeError, ValueError), match="running_mean"):
+        torch.ops.dnnl_norm.instance_norm(torch.randn(3, 4, 6), memory[:4], memory[2:])
+    assert memory.eq(1).all()

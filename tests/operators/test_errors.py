@@ -122,3 +122,13 @@ def test_overlap_is_what_numpy_says():
         with pytest.raises(ValueError, match="overlaps") if overlaps else contextlib.nullcontext():
             batch_norm(X, mean, var, training=True)
     assert 20 < refused < 180
+
+
+def test_a_foreign_workspace_for_one_element_is_refused():
+    x, stats = torch.ones(1, 1), torch.ones(2, 1, dtype=torch.float64)
+    workspace, wanted = torch.full((9,), 255, dtype=torch.uint8), [True] + [False] * 5
+    transform = None, None, None, 0.1, "relu", 0.0, None, None, 0
+    with pytest.raises(ValueError, match="no order of the axes"):
+        torch.ops.dnnl_norm._batch_norm_backward(
+            x, x, stats, workspace, True, wanted, [], None, None, *transform
+        )

@@ -235,7 +235,9 @@ def expected_groups(name, a, returned):
     elif a.get("running_mean") is not None:
         size = x[0, 0].numel()
         for key, batch in ("running_mean", mean), ("running_var", variance * size / (size - 1)):
-            written[key] = updated(a, written, key, batch.mean(0).flatten())
+            written[key] = a[key].lerp(batch.mean(0).flatten(), momentum_of(a))
+        if a["one_dummy"]:  # Stock's InstanceNorm writes the variance last.
+            written["running_mean"] = written["running_var"]
     z = ((x.reshape(len(x), count, -1) - mean) / (variance + a["eps"]).sqrt()).view(x.shape)
     for key in "weight", "bias", "sample_scale", "sample_shift":
         if a[key] is not None:

@@ -18,7 +18,8 @@ void check_tag(const Tensor& workspace, const AxisOrder& order, int64_t numel) {
   if (order.matches(tag)) return;
   unsigned seen = 0;
   for (int place = 0; place < order.axes; ++place) seen |= 1u << AxisOrder::axis_at(tag, place);
-  TORCH_CHECK_VALUE(seen == (1u << order.axes) - 1, "expected the workspace that forward wrote ",
+  TORCH_CHECK_VALUE(seen && seen == (1u << order.axes) - 1,
+                    "expected the workspace that forward wrote ",
                     "for this shape, but its last bytes name no order of the axes");
 }
 

@@ -6,6 +6,7 @@
 
 #include "ops/checks.h"
 #include "ops/norm/autograd.h"
+#include "ops/norm/counter.h"
 #include "ops/registration.h"
 
 namespace dnnl_norm {
@@ -52,7 +53,17 @@ struct GroupCall {
         check_writable_vector(*running, "the running statistics");
         TORCH_CHECK(!running->is_inference() || c10::InferenceMode::is_enabled(),
                     "expected the running statistics not to be inference tensors");
+        if (running == &running_var) check_running_pair(running_mean, running_var);
       }
+    }
+  }
+
+  void check_running_apart_from_input() const {
+    for (const Tensor* running : {&running_mean, &running_var}) {
+      if (!running->defined() || !running->is_alias_of(input)) continue;
+      TORCH_CHECK(input.is_non_overlapping_and_dense(),
+                  "expected the running statistics not to share memory with the input");
+      check_disjoint(*running, "the running statistics", input, "input");
     }
   }
 
@@ -102,8 +113,10 @@ struct GroupCall {
     const c10::AutoGradMode recording(false);
     const Tensor average = stats.view_symint({2, input.sym_size(0), input.sym_size(1)}).mean(1);
     const Tensor unbiased = average[1] * positions() / (positions() - 1);
+    // First, since one tensor may stand for both.
+    const Tensor variance = running_var.to(at::kDouble) * (1 - momentum) + unbiased * momentum;
     running_mean.copy_(running_mean.to(at::kDouble) * (1 - momentum) + average[0] * momentum);
-    running_var.copy_(running_var.to(at::kDouble) * (1 - momentum) + unbiased * momentum);
+    running_var.copy_(variance);
   }
 
   ForwardResults run(const OptionalTensor& sample_scale, const OptionalTensor& sample_shift,
@@ -111,6 +124,7 @@ struct GroupCall {
     check_norm_rank(input);
     transform.fit_epilogue(input);
     check();
+    if (inplace && use_input_stats) check_running_apart_from_input();
     if (!num_groups && transform.weight.defined() && c10::GradMode::is_enabled()) {
       transform.weight =
           transform.weight.clone();  // Stock's InstanceNorm leaves it free to change.
