@@ -16,7 +16,7 @@ from .fusion import fuse
 from .layout import inductor_options, pool_channels_last, prefer_channels_last
 
 # Higher-order operators that run their subgraphs as written. Others may transform them.
-_PLAIN_REGIONS = ("tag_activation_checkpoint", "invoke_subgraph", "cond")
+_PLAIN_REGIONS = (nodes.CHECKPOINT, "invoke_subgraph", "cond")
 # The names of the nodes that begin functorch's transforms and forward-mode AD end with these.
 _TRANSFORMS = ("enter_dual_level", "make_dual", "increment_nesting")
 
@@ -77,10 +77,8 @@ def _gather_markers(graph: Graph) -> None:
 def _regions(module: GraphModule) -> Iterator[GraphModule]:
     yield module
     for node in module.graph.find_nodes(op="get_attr"):
-        part = getattr(module, str(node.target), None)
-        if isinstance(part, GraphModule) and all(
-            nodes.name(u) in _PLAIN_REGIONS for u in node.users
-        ):
+        part = nodes.subgraph(node)
+        if part is not None and all(nodes.name(u) in _PLAIN_REGIONS for u in node.users):
             yield from _regions(part)
 
 

@@ -45,7 +45,7 @@ def group_norm(node: Node) -> GroupNormArguments | InstanceNormArguments | None:
     """The same for a stock GroupNorm or InstanceNorm."""
     call: GroupNormArguments | InstanceNormArguments
     groups: tuple[Any, ...]
-    if target(node) in (F.group_norm, torch.group_norm):
+    if target(node) in nodes.STOCK_GROUP_NORMS:
         call = nodes.norm_arguments(node, GroupNormArguments)
         groups = groups_of_call(*cast(Any, call[1:]))
     elif target(node) in (F.instance_norm, torch.instance_norm):

@@ -7,7 +7,6 @@ Inductor alike. So the strides of later results may be wrong too, and which of t
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.node import map_arg
@@ -37,12 +36,12 @@ class _Corrections:
 
     def apply(self, graph: Graph) -> None:
         for node in graph.nodes:
-            if target(node) in (F.group_norm, torch.group_norm):
+            if target(node) in nodes.STOCK_GROUP_NORMS:
                 self._group_norm(node)
-            elif nodes.name(node) == "tag_activation_checkpoint":
+            elif nodes.name(node) == nodes.CHECKPOINT:
                 self._checkpoint(node)
-            elif isinstance(body := _body(node), GraphModule):
-                if any(nodes.name(user) != "tag_activation_checkpoint" for user in node.users):
+            elif (body := nodes.subgraph(node)) is not None:
+                if any(nodes.name(user) != nodes.CHECKPOINT for user in node.users):
                     self._expect_no_correction(body.graph)
             elif target(node) and not self.corrected.isdisjoint(node.all_input_nodes):
                 self._reader(node)
@@ -65,8 +64,9 @@ class _Corrections:
 
     def _checkpoint(self, node: Node) -> None:
         region, *operands = node.args
-        assert isinstance(region, Node)
-        graph = _body(region).graph
+        body = nodes.subgraph(region) if isinstance(region, Node) else None
+        assert body is not None
+        graph = body.graph
         for inner, outer in zip(graph.find_nodes(op="placeholder"), operands, strict=True):
             if outer in self.corrected:
                 self._replace(inner, example(outer))
@@ -98,11 +98,6 @@ class _Corrections:
         )
         if not is_the_same:
             self._replace(node, new)
-
-
-def _body(node: Node) -> Any:
-    owner = node.graph.owning_module
-    return getattr(owner, str(node.target), None) if node.op == "get_attr" else None
 
 
 def _examples(arguments: Any) -> Any:

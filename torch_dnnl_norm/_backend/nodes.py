@@ -8,7 +8,7 @@ from typing import NamedTuple, TypeGuard, TypeVar
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.fx import Node
+from torch.fx import GraphModule, Node
 from torch.fx.node import Argument, Target
 
 from .._batch_norm import ops
@@ -24,6 +24,8 @@ OUR_GROUP_NORM = (GROUP_NORM.default, GROUP_NORM)
 OUR_INSTANCE_NORM = (INSTANCE_NORM.default, INSTANCE_NORM)
 OUR_LRN = (LRN.default, LRN)
 _OURS = (*OUR_BATCH_NORM, *OUR_GROUP_NORM, *OUR_INSTANCE_NORM, *OUR_LRN)
+STOCK_GROUP_NORMS = (F.group_norm, torch.group_norm)
+CHECKPOINT = "tag_activation_checkpoint"
 INSTANCE_NORMS = (F.instance_norm, torch.instance_norm, *OUR_INSTANCE_NORM)
 _PRODUCTS = (operator.mul, torch.mul, "mul")
 _DISTRUSTED = "dnnl_norm_distrusted"
@@ -92,6 +94,13 @@ def name(node: Node) -> str:
 
 def is_ours(node: Node) -> bool:
     return target(node) in _OURS
+
+
+def subgraph(node: Node) -> GraphModule | None:
+    """The body that `node` fetches for a higher-order operator."""
+    owner = node.graph.owning_module
+    found = getattr(owner, str(node.target), None) if node.op == "get_attr" else None
+    return found if isinstance(found, GraphModule) else None
 
 
 def argument(node: Node, position: int, name: str, default: Argument = None) -> Argument:
