@@ -80,7 +80,8 @@ def test_results_have_the_values_and_strides_of_eager_mode(name, dynamic):
     (body, fused), (x, planar), calls = BODIES[name], inputs(), []
     model = Block(body)
     expected, actual = model(x, planar), rewritten(model, calls, dynamic=dynamic)(x, planar)
-    assert actual.stride() == expected.stride() and len(calls) >= fused
+    assert actual.stride() == expected.stride()
+    assert len(calls) >= fused if dynamic else len(calls) == fused  # Dynamo may trace it twice.
     grad = torch.randn_like(expected)
     tolerance = {"atol": 0.1, "rtol": 0.05} if name == "autocast" else {"atol": 1e-4, "rtol": 1e-4}
     torch.testing.assert_close(

@@ -193,3 +193,11 @@ def test_running_statistics_that_partly_overlap_are_refused():
     with pytest.raises((RuntimeError, ValueError), match="running_mean"):
         torch.ops.dnnl_norm.instance_norm(torch.randn(3, 4, 6), memory[:4], memory[2:])
     assert memory.eq(1).all()
+
+
+def test_running_statistics_within_an_overwritten_input_are_refused():
+    x = torch.randn(3, 4, 6)
+    before, variance = x.clone(), x[0, 0, :4]
+    with pytest.raises((RuntimeError, ValueError), match="running statistics"):
+        instance_norm(x, torch.zeros(4), variance, inplace=True)
+    assert torch.equal(x, before)

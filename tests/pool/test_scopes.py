@@ -88,7 +88,7 @@ def test_an_exception_leaves_no_scope_open(error):
     with pytest.raises(error), dn.recompute():
         model(x)
     assert not is_serving()
-    with pytest.raises(RuntimeError, match="a value per channel"):
+    with pytest.raises(RuntimeError, match="expected weight to have shape"):
         dn.BatchNorm2d(5)(x)
     assert not is_serving()
 
