@@ -12,11 +12,15 @@ import torch_dnnl_norm as dn
 from support import ROOT
 
 
-@pytest.fixture(scope="module")
-def saved():
+def load(release):
     for library in ("torchvision", "timm"):
         pytest.importorskip(library)
-    return torch.load(ROOT / "tests/data/public_objects_0.1.0.pt", weights_only=False)
+    return torch.load(ROOT / f"tests/data/public_objects_{release}.pt", weights_only=False)
+
+
+@pytest.fixture(scope="module")
+def saved():
+    return load("0.1.0")
 
 
 def test_modules_compute_fuse_and_train_as_they_did(saved):
@@ -56,25 +60,28 @@ def test_values_and_functions(saved):
     ]
 
 
+@pytest.fixture(params=["0.2.0", "0.3.0"])
+def release(request):
+    return request.param
+
+
 @pytest.fixture(params=["released", "saved again"])
-def second(request):
-    """Converted, frozen and guarded models as release 0.2.0 pickled them, in training."""
-    for library in ("torchvision", "timm"):
-        pytest.importorskip(library)
-    released = torch.load(ROOT / "tests/data/public_objects_0.2.0.pt", weights_only=False)
+def later(request, release):
+    """Models in training: frozen and guarded ones, and from 0.3.0 group norms and recompute."""
+    released = load(release)
     return released if request.param == "released" else pickle.loads(pickle.dumps(released))
 
 
-def test_version_2_computes_and_fuses_as_it_did(second):
-    for name, case in second["modules"].items():
+def test_later_versions_compute_and_fuse_as_they_did(later):
+    for name, case in later["modules"].items():
         module = case["module"].train()
         assert [tuple(row[:4]) for row in dn.report(module)] == case["fused"], name
         assert_close(module(case["input"]), case["output"], msg=name)
         assert_close(dict(module.state_dict()), case["state"], msg=name)
 
 
-def test_version_2_stays_frozen_and_guarded(second):
-    for name, case in second["modules"].items():
+def test_later_versions_stay_frozen_and_guarded(later):
+    for name, case in later["modules"].items():
         module, x = case["module"], case["input"]
         if name.startswith("frozen"):
             assert not module.train()[1].training, name
@@ -84,15 +91,32 @@ def test_version_2_stays_frozen_and_guarded(second):
             assert module[1].running_var.isfinite().all(), name
 
 
-def test_version_2_values_and_functions(second):
-    assert type(second["info"]) is type(dn.info())
-    assert second["report"] == dn.report(second["modules"]["block"]["module"])
-    assert [row.name for row in second["benchmark"]] == ["stock", "converted", "recompute"]
-    assert "converted" in str(second["benchmark"])
-    assert second["functions"] == [getattr(dn, f.__name__) for f in second["functions"]]
+def test_version_3_still_recomputes():
+    modules, x = load("0.3.0")["modules"], torch.randn(16, 4, 64, 64)
+    for name in ("recomputing", "recomputing block", "recomputing without norms"):
+        module = modules[name]["module"]
+        held = held_by(module, x)
+        assert held < 0.8 * held_by(dn.convert(module), x), name
 
 
-def test_a_new_pickle_names_only_public_modules_and_the_home_of_the_rest(saved, second):
+def held_by(module, x):
+    with torch.profiler.profile(profile_memory=True) as run:
+        loss = module(x).sum()
+    assert loss.requires_grad
+    return sum(event.self_cpu_memory_usage for event in run.key_averages())
+
+
+def test_values_and_functions_of_later_versions(later):
+    assert type(later["info"]) is type(dn.info())
+    assert later["report"] == dn.report(later["modules"]["block"]["module"])
+    assert [row.name for row in later["benchmark"]] == ["stock", "converted", "recompute"]
+    assert "converted" in str(later["benchmark"])
+    assert later["functions"] == [getattr(dn, f.__name__) for f in later["functions"]]
+    for function in later.get("functional", ()):
+        assert function is getattr(dn.functional, function.__name__)
+
+
+def test_a_new_pickle_names_only_public_modules_and_the_home_of_the_rest(saved, later):
     names = set()
 
     class Recorder(pickle.Unpickler):
@@ -100,7 +124,7 @@ def test_a_new_pickle_names_only_public_modules_and_the_home_of_the_rest(saved, 
             names.add((module, name))
             return super().find_class(module, name)
 
-    Recorder(io.BytesIO(pickle.dumps([saved, second]))).load()
+    Recorder(io.BytesIO(pickle.dumps([saved, later]))).load()
     ours = {(module.removeprefix(dn.__name__), name) for module, name in names if "dnnl" in module}
     homes = "", ".functional", ".primitives", "._stored"
     assert {each for each in ours if each[0] not in homes} == {("._convert", "rebuild")}
