@@ -1,16 +1,19 @@
 """How much memory the pool keeps."""
 
+import copy
 import gc
+import pickle
 import random
 
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import torch_dnnl_norm as dn
 from torch_dnnl_norm._core import pool
 
-from support.pooling import MIB, converted, faults, images, status, train, usual_pool
+from support.pooling import MIB, converted, faults, images, network, status, train, usual_pool
 
 pytestmark = usual_pool
 
@@ -37,7 +40,8 @@ def recompute(model, x):
 
 def test_empty_cache_returns_all_but_the_live_tensors(grown):
     model = converted()
-    train(model, images(256))
+    for _ in range(2):
+        train(model, images(256))
     kept = train(model, images())
     expected, resident, mapped = kept.clone(), status("VmRSS"), grown()
     dn.empty_cache()
@@ -54,44 +58,141 @@ def test_empty_cache_returns_the_pages_between_live_tensors():
     assert all((tensor == 8 * index).all() for index, tensor in enumerate(tensors))
 
 
+def checkpointed(model, x):
+    for part in model:
+        x = checkpoint(part, x.requires_grad_(), use_reentrant=True)
+    x.sum().backward()
+
+
+def lone_layers():
+    return nn.Sequential(*(dn.GroupNorm(2, 4) for _ in range(40)))
+
+
+def converted_parts():
+    return nn.Sequential(
+        *(dn.convert(nn.Sequential(nn.BatchNorm2d(4), nn.ELU())) for _ in range(20))
+    )
+
+
+@pytest.mark.parametrize("step", [train, infer, recompute, checkpointed])
+@pytest.mark.parametrize("build", [converted, converted_parts, lone_layers])
+def test_one_large_step_leaves_nothing_behind(build, step, grown):
+    model = build()
+    step(model, images(2)[..., :2, :2])
+    step(model, images(32))
+    assert grown() <= 2 * MIB
+
+
+def test_a_failed_step_leaves_nothing_behind(grown):
+    model, x = converted(), images(64).requires_grad_()
+    x.register_hook(lambda _: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        train(model, x)
+    gc.collect()
+    assert grown() == 0
+
+
+def test_a_large_output_goes_back_when_it_is_dropped_after_later_steps(grown):
+    model = converted()
+    output = infer(model, images(256))
+    for _ in range(3):
+        infer(model, images(2))
+    assert grown() >= 32 * MIB
+    del output
+    assert grown() <= 4 * MIB
+
+
 @pytest.mark.parametrize("step", [train, infer, recompute])
 @pytest.mark.parametrize("side", [64, 2], ids=["small steps", "steps that need no pool"])
-def test_the_memory_of_one_large_batch_goes_back_by_itself(step, side, grown):
-    model = converted()
-    step(model, images(128))
+def test_memory_that_recent_steps_have_not_needed_goes_back(step, side, grown):
+    model, small = converted(), images()[..., :side, :side]
+    for _ in range(2):
+        step(model, images(128))
     sizes = []
-    for _ in range(60):
-        step(model, images()[..., :side, :side])
+    for _ in range(40):
+        step(model, small)
         sizes.append(grown())
     assert sizes[10] > 32 * MIB and sizes[-1] <= 10 * MIB
 
 
+@pytest.mark.parametrize(
+    "remake", [lambda model: model, copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))]
+)
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda: dn.convert(nn.Sequential(nn.Conv2d(4, 64, 9), nn.BatchNorm2d(64), nn.ReLU())),
+        lambda: dn.BatchNorm2d(4),
+        lambda: dn.GroupNorm(2, 4),
+        lambda: dn.LocalResponseNorm(3),
+    ],
+)
+def test_freeing_the_model_returns_its_memory(build, remake, grown):
+    model = remake(build())
+    for _ in range(2):
+        train(model, images(64).requires_grad_())
+    assert grown() >= 4 * MIB
+    del model
+    assert grown() == 0
+
+
+@pytest.mark.parametrize("share", [0.5, 3])
+@pytest.mark.parametrize("pieces", [1, 20])
+def test_other_work_uses_the_idle_memory_before_the_process_grows(share, pieces, grown):
+    model = converted()
+    for _ in range(2):
+        train(model, images(128))
+    idle, resident = grown(), status("VmRSS")
+    work = [torch.ones(int(share * idle / pieces), dtype=torch.uint8) for _ in range(pieces)]
+    assert status("VmRSS") - resident <= max(0, share - 1) * idle + 8 * MIB
+    del work
+    assert 64 * MIB < grown() <= idle
+
+
 def test_memory_goes_back_when_the_program_moves_on_to_other_work(grown):
-    train(converted(), images(64))
+    model = converted()
+    for _ in range(2):
+        train(model, images(64))
     mapped = grown()
     for _ in range(40):
-        torch.empty(2 * pool.mapped_bytes(), dtype=torch.uint8)
+        torch.empty(pool.mapped_bytes(), dtype=torch.uint8)
     assert mapped > 32 * MIB and grown() == 0
+
+
+def test_blocks_that_do_not_fit_each_others_gaps_need_no_more_than_their_sum(grown):
+    with pool.scope():
+        tensor = torch.empty(8 * MIB, dtype=torch.uint8)
+        for size in range(12, 64, 4):
+            tensor = torch.empty(size * MIB, dtype=torch.uint8)
+            assert grown() <= 2 * tensor.nbytes
 
 
 @pytest.mark.parametrize("part", [converted, lambda: dn.BatchNorm2d(4)], ids=["blocks", "layers"])
 def test_a_step_of_many_calls_keeps_its_memory(part, grown):
     parts, sizes = [part() for _ in range(200)], set()
-    for _ in range(3):
+    for step in range(4):
         for index, each in enumerate(parts):
             infer(each, images(2 if index else 128))
-            sizes.add(grown())
+            if step:
+                sizes.add(grown())
     assert min(sizes) >= 8 * MIB
 
 
-def test_steady_steps_neither_grow_nor_fault(grown):
-    model, x = converted(), images(160)  # malloc would map and unmap tensors of this size.
-    for _ in range(2):
-        train(model, x)
+@pytest.mark.parametrize("step", [train, recompute])
+def test_a_steady_loop_with_its_optimizer_neither_grows_nor_faults(step, grown):
+    model = dn.convert(nn.Sequential(*network(), nn.Flatten(), nn.Linear(8 * 64 * 64, 64)))
+    optimizer = torch.optim.Adam(model.parameters())
+
+    def loop(steps):
+        for _ in range(steps):
+            optimizer.zero_grad()
+            step(model, images(64))
+            optimizer.step()
+
+    loop(4)
     mapped, before = grown(), faults()
-    for _ in range(3):
-        train(model, x)
-    assert grown() == mapped and faults() - before < 1000
+    loop(2)
+    assert grown() == mapped and faults() - before < 100
 
 
 @pytest.mark.parametrize("keep", [False, True], ids=["dropped", "kept"])
@@ -114,7 +215,8 @@ def test_changing_shapes_stay_bounded_over_thousands_of_steps(keep, grown):
 
 def test_a_model_with_changing_shapes_whose_outputs_are_kept(grown):
     rng, model = random.Random(0), converted()
-    train(model, images(12))
+    for _ in range(2):
+        train(model, images(12))
     largest_step = grown()
     kept = [train(model, images(rng.randint(1, 12))) for _ in range(150)]
     assert grown() <= 1.1 * sum(output.nbytes for output in kept) + 2 * largest_step

@@ -15,7 +15,8 @@ from support import ROOT
 def test_heap(sanitizers, check, tmp_path):
     program, sources = tmp_path / "heap", ["tests/pool/heap_model.cpp", "csrc/ops/pool/heap.cpp"]
     flags = ["-std=c++17", "-Icsrc", f"-fsanitize={sanitizers}", "-fno-sanitize-recover=all"]
-    subprocess.run(["c++", *flags, "-pthread", *sources, "-o", program], cwd=ROOT, check=True)
+    flags += ["-pthread", "-Wl,--wrap=mmap,--wrap=mremap"]
+    subprocess.run(["c++", *flags, *sources, "-o", program], cwd=ROOT, check=True)
     options = {"ASAN_OPTIONS": "detect_leaks=0", "TSAN_OPTIONS": "halt_on_error=1"}
     # Older sanitizers cannot start where addresses are randomized as widely as on recent kernels.
     subprocess.run(["setarch", "-R", program, check], env=os.environ | options, check=True)

@@ -11,14 +11,11 @@ from torch.utils.checkpoint import checkpoint
 
 import torch_dnnl_norm as dn
 from torch_dnnl_norm._core import pool
+from torch_dnnl_norm._core.pool import is_serving
 
 from support.pooling import converted, images, large, network, train, usual_pool
 
 pytestmark = usual_pool
-
-
-def is_serving():
-    return pool.holds(large())
 
 
 def watch_backward(tensor, seen):
@@ -30,9 +27,10 @@ def test_only_large_tensors_within_a_scope():
     model = converted()
     assert pool.holds(train(model, images()))  # Stock's tanh made it.
     assert not pool.holds(model(images()[..., :4, :4]))
+    dn.empty_cache()  # Or else the pool would lend its idle memory.
     assert not is_serving() and not pool.holds(train(network(), images()))
     with dn.recompute():
-        assert is_serving() and not pool.holds(torch.empty(1000))
+        assert pool.holds(large()) and not pool.holds(torch.empty(1000))
         with ThreadPoolExecutor(1) as other_thread:
             assert not other_thread.submit(is_serving).result()
         model(images())

@@ -7,6 +7,10 @@
 #include <cstdlib>
 #include <string_view>
 
+#ifdef __GLIBC__
+#include <malloc.h>
+#endif
+
 #include "common/backend.h"
 #include "ops/pool/heap.h"
 #include "ops/pool/scope.h"
@@ -31,7 +35,8 @@ class Allocator final : public c10::Allocator {
     return {data, data, &free, c10::Device(c10::kCPU)};
   }
 
-  // oneDNN frees its scratch by address alone, so one deleter serves both kinds of block.
+  // oneDNN frees its scratch memory by address alone, so one deleter has to serve the heap's blocks
+  // and torch's.
   c10::DeleterFnPtr raw_deleter() const override { return &free; }
 
   void copy_data(void* to, const void* from, size_t bytes) const override {
@@ -41,16 +46,13 @@ class Allocator final : public c10::Allocator {
  private:
   void* allocate_large(size_t bytes) {
     Heap& heap = *the_heap;
-    if (!is_serving()) {
-      // A program that has moved on to other work takes no more steps, so that work counts as some.
-      if ((bytes_elsewhere_ += bytes) > heap.mapped_bytes()) {
-        bytes_elsewhere_ = 0;
-        heap.end_step();
-      }
+    if (is_serving()) {
+      bytes_since_scope_.store(0, std::memory_order_relaxed);
+    } else if (!lends(heap, bytes)) {
       return from_torch(bytes);
     }
-    bytes_elsewhere_.store(0, std::memory_order_relaxed);
     if (void* data = heap.allocate(bytes)) {
+      make_room_for(heap.mapped_bytes());
       c10::profiledCPUMemoryReporter().New(data, bytes);
       return data;
     }
@@ -58,6 +60,27 @@ class Allocator final : public c10::Allocator {
     return c10::GetDefaultCPUAllocator()->raw_allocate(bytes);
   }
 
+  // Whether a tensor from outside any scope should take idle memory. A program that has allocated
+  // many times the heap's size with no scope in between has moved on, and gets the memory back.
+  bool lends(Heap& heap, size_t bytes) {
+    constexpr size_t kHeapsOfOtherWork = 32;
+    if (heap.idle_bytes() == 0) return false;
+    if ((bytes_since_scope_ += bytes) / kHeapsOfOtherWork <= heap.mapped_bytes()) return true;
+    heap.release();
+    return false;
+  }
+
+  // Without the pool, these tensors would have reused the memory that malloc has kept from earlier
+  // work. So malloc is asked to return that, each time the heap has doubled.
+  void make_room_for([[maybe_unused]] size_t mapped_bytes) {
+#ifdef __GLIBC__
+    if (mapped_bytes < next_malloc_trim_.load(std::memory_order_relaxed)) return;
+    next_malloc_trim_ = 2 * mapped_bytes;
+    malloc_trim(0);
+#endif
+  }
+
+  // If the system is out of memory, this returns the idle segments and tries once more.
   static void* from_torch(size_t bytes) {
     try {
       return c10::GetDefaultCPUAllocator()->raw_allocate(bytes);
@@ -72,14 +95,18 @@ class Allocator final : public c10::Allocator {
     if (!data) return;
     c10::profiledCPUMemoryReporter().Delete(data);
     Heap& heap = *the_heap;
-    if (!heap.covers(data) || !heap.free(data)) c10::free_cpu(data);
+    if (!heap.covers(data) ||
+        !heap.free(data, is_in_scope() ? Heap::Idle::kKeepAll : Heap::Idle::kKeepRecurring)) {
+      c10::free_cpu(data);
+    }
   }
 
   const size_t smallest_;
-  std::atomic<size_t> bytes_elsewhere_{0};
+  std::atomic<size_t> bytes_since_scope_{0}, next_malloc_trim_{16 << 20};
 };
 
-// Systems map libraries and malloc's blocks next to each other, so half way down to zero is vacant.
+// Linux maps libraries and malloc's large blocks next to each other, near the top of the address
+// space. So the heap takes a range half way between this library and zero, where nothing else goes.
 Heap* new_heap(Heap::Options options) {
   const auto segments = reinterpret_cast<uintptr_t>(&the_heap) / Heap::kSegment;
   return new Heap(segments / 2 * Heap::kSegment, segments / 8 * Heap::kSegment, options);
@@ -89,7 +116,8 @@ void install_once() {
   const std::string_view setting = environment("DNNL_NORM_POOL");
   if (setting == "0" || c10::GetCPUAllocator() != c10::GetDefaultCPUAllocator()) return;
   const bool poison = setting == "poison";
-  // malloc reuses smaller blocks well. Tests use small tensors, so poisoning takes every size.
+  // malloc reuses blocks under 64 KiB well. Poisoning is for tests, whose tensors are small, so
+  // then the pool takes every size.
   auto* allocator = new Allocator(poison ? 1 : 64 << 10);
   the_heap = new_heap({wants_huge_pages(), poison});
   pthread_atfork([] { the_heap.load()->before_fork(); },
@@ -103,14 +131,15 @@ void install_once() {
 
 }  // namespace
 
-bool install() {
-  // Unlike a static's guard, this starts over in a child that was forked in the middle of it.
+Heap* install() {
+  // A child that is forked during the first call would wait forever on a function-local static.
+  // pthread_once starts over in such a child.
   static pthread_once_t once = PTHREAD_ONCE_INIT;
   pthread_once(&once, install_once);
-  return the_heap != nullptr;
+  return the_heap;
 }
 
-void end_step() { the_heap.load()->end_step(); }
+Heap* installed_heap() { return the_heap; }
 
 bool wants_huge_pages() {
   static const bool wanted = environment("DNNL_NORM_HUGE_PAGES") != "0";
@@ -123,10 +152,6 @@ bool holds(const void* data) {
 }
 
 }  // namespace dnnl_norm::pool
-
-DN_EXPORT void dnnl_norm_pool_release() {
-  if (dnnl_norm::pool::Heap* heap = dnnl_norm::pool::the_heap) heap->release();
-}
 
 DN_EXPORT size_t dnnl_norm_pool_mapped_bytes() {
   const dnnl_norm::pool::Heap* heap = dnnl_norm::pool::the_heap;
