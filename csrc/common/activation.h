@@ -96,13 +96,13 @@ struct Silu : Costly {
 
   template <class M, class V, class A = typename M::Scalar>
   static DN_INLINE V value(V z, A) {
-    return z / (A(1) + M::exp(-z));
+    return z / M::one_plus_exp(-z);
   }
 
   template <class M, class V, class A = typename M::Scalar>
   static DN_INLINE V gradient(V dy, V z) {
     const V s = sigmoid<M>(z);
-    return dy * s * (A(1) + z * (A(1) - s));
+    return dy * s * M::fma(z, A(1) - s, M::broadcast(1));
   }
 };
 
@@ -149,7 +149,7 @@ struct GeluTanh : Costly {
 
   template <class M, class V>
   static DN_INLINE V value(V z, typename M::Scalar) {
-    return z / (typename M::Scalar(1) + M::exp(z * polynomial<M>(z * z, -kCubic, -kLinear)));
+    return z / M::one_plus_exp(z * polynomial<M>(z * z, -kCubic, -kLinear));
   }
 
   template <class M, class V, class A = typename M::Scalar>

@@ -41,6 +41,9 @@ struct Backend {
   void (*norm_backward)(Context&, const NormBackward&);
   void (*merge)(Context&, const Merge&);
   void (*lrn)(Context&, const Lrn&);
+  // Whether each of several channels-last samples must have a multiple of kSampleAlignment
+  // elements.
+  bool needs_aligned_samples = false;
 };
 
 }  // namespace dnnl_norm

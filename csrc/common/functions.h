@@ -1,7 +1,7 @@
 // Functions that the costly activations share, for host and device.
 //
-// Beyond what activation.h asks of `M`, these and their callers use its fma, abs, exp, expm1, and
-// at_most(value, scalar), which keeps NaN.
+// Beyond what activation.h asks of `M`, these and their callers use its fma, abs, exp, expm1,
+// one_plus_exp, and at_most(value, scalar), which keeps NaN.
 #pragma once
 
 #include "common/dtype.h"
@@ -12,8 +12,7 @@ inline constexpr double kInverseRootOfTwoPi = 0.398942280401432677940;
 
 template <class M>
 DN_INLINE typename M::Value sigmoid(const typename M::Value& z) {
-  using A = typename M::Scalar;
-  return A(1) / (A(1) + M::exp(-z));
+  return typename M::Scalar(1) / M::one_plus_exp(-z);
 }
 
 // Horner's rule, from the highest power's coefficient down.

@@ -25,7 +25,7 @@ struct Shape {
   }
 };
 
-// Several samples are either planar, or channels-last with a multiple of this many elements each.
+// Several samples are either planar or channels-last. See Backend::needs_aligned_samples.
 inline constexpr int64_t kSampleAlignment = 16;
 
 // One value per channel, in any floating-point type. It is absent if `data` is null.

@@ -8,6 +8,19 @@
 
 namespace dnnl_norm {
 
+// The threads that work on one group together. On the CPU that is one, and cuda/norm/team.cuh has
+// the GPU's form.
+struct OneThread {
+  // Calls visit(n) for this thread's share of the numbers below `count`.
+  template <class Visit>
+  DN_INLINE void for_each(int64_t count, Visit visit) const {
+    for (int64_t n = 0; n < count; ++n) visit(n);
+  }
+
+  // Gives every thread the sum of all threads' values.
+  DN_INLINE double sum(double value) const { return value; }
+};
+
 // A table of doubles for the cells of some whole samples. Its groups are numbered from 0. The
 // kernel library fills in the parameters, and takes their gradients from the sums.
 class Cells {
@@ -46,38 +59,44 @@ class Cells {
   }
 
   // Gives a group's cells the statistics that came with the call.
-  DN_INLINE void take_moments(const NormProblem& whole, int64_t group) const {
+  template <class Team>
+  DN_INLINE void take_moments(Team&& team, const NormProblem& whole, int64_t group) const {
     const int64_t at = first_group_ + group;
-    set_moments(group, whole.mean.read(at), whole.variance.read(at));
+    set_moments(team, group, whole.mean.read(at), whole.variance.read(at));
   }
 
   // Replaces each cell's own moments by its group's.
-  DN_INLINE void pool_moments(int64_t group) const {
-    const double *const means = row(kMean) + group * group_size_, *const variances =
-                                                                      row(kVariance) +
-                                                                      group * group_size_;
-    const double share = 1.0 / group_size_;
-    double offset = 0, variance = 0;  // Around one of the means, so that a large one costs nothing.
-    for (int64_t n = 1; n < group_size_; ++n) offset += (means[n] - means[0]) * share;
-    for (int64_t n = 0; n < group_size_; ++n) {
-      const double deviation = means[n] - means[0] - offset;
+  template <class Team>
+  DN_INLINE void pool_moments(Team&& team, int64_t group) const {
+    const double* const means = row(kMean) + group * group_size_;
+    const double* const variances = row(kVariance) + group * group_size_;
+    // The sums are taken around one of the means, so that a large one costs no accuracy.
+    const double share = 1.0 / group_size_, pivot = means[0];
+    double offset = 0, variance = 0;
+    team.for_each(group_size_, [&](int64_t n) { offset += n ? (means[n] - pivot) * share : 0; });
+    offset = team.sum(offset);
+    team.for_each(group_size_, [&](int64_t n) {
+      const double deviation = means[n] - pivot - offset;
       variance += (variances[n] + deviation * deviation) * share;
-    }
-    set_moments(group, means[0] + offset, variance);
+    });
+    set_moments(team, group, pivot + offset, team.sum(variance));
   }
 
-  // The cells' weights differ, so they go into the means. Dividing them out would fail for 0.
-  DN_INLINE void pool_gradient_sums(int64_t group) const {
-    const int64_t first = group * group_size_, end = first + group_size_;
+  // Finds the group's means of g * weight and of g * weight * xhat. The cells' weights differ, so
+  // they have to go into the means.
+  template <class Team>
+  DN_INLINE void pool_gradient_sums(Team&& team, int64_t group) const {
+    const int64_t first = group * group_size_;
     const double share = 1.0 / (group_size_ * shape_.per_channel());
     double g = 0, g_xhat = 0;
-    for (int64_t cell = first; cell < end; ++cell) {
-      g += row(kWeight)[cell] * row(kG)[cell];
-      g_xhat += row(kWeight)[cell] * row(kGXhat)[cell];
-    }
-    for (int64_t cell = first; cell < end; ++cell) {
-      row(kMeanG)[cell] = g * share, row(kMeanGXhat)[cell] = g_xhat * share;
-    }
+    team.for_each(group_size_, [&](int64_t n) {
+      g += row(kWeight)[first + n] * row(kG)[first + n];
+      g_xhat += row(kWeight)[first + n] * row(kGXhat)[first + n];
+    });
+    g = team.sum(g) * share, g_xhat = team.sum(g_xhat) * share;
+    team.for_each(group_size_, [&](int64_t n) {
+      row(kMeanG)[first + n] = g, row(kMeanGXhat)[first + n] = g_xhat;
+    });
   }
 
  private:
@@ -90,12 +109,14 @@ class Cells {
     if (problem.mean.data) problem.mean = vector(kMean), problem.variance = vector(kVariance);
   }
 
-  DN_INLINE void set_moments(int64_t group, double mean, double variance) const {
-    for (int64_t cell = group * group_size_; cell < (group + 1) * group_size_; ++cell) {
+  template <class Team>
+  DN_INLINE void set_moments(Team& team, int64_t group, double mean, double variance) const {
+    team.for_each(group_size_, [&](int64_t n) {
+      const int64_t cell = group * group_size_ + n;
       row(kMean)[cell] = mean, row(kVariance)[cell] = variance;
-    }
-    if (!stats_) return;
-    stats_[first_group_ + group] = mean, stats_[all_groups_ + first_group_ + group] = variance;
+      if (n || !stats_) return;
+      stats_[first_group_ + group] = mean, stats_[all_groups_ + first_group_ + group] = variance;
+    });
   }
 
   Shape shape_;

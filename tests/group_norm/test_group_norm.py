@@ -13,6 +13,8 @@ from support.marks import each_dtype, each_layout
 from support.oracle import ACTIVATIONS, DTYPES, LAYOUTS, assert_near, exact, scrambled
 
 EVERY_ACTIVATION = [*ACTIVATIONS, "prelu"]
+# Planes of up to 128 elements, or 64 on CUDA, have kernels of their own.
+each_plane = pytest.mark.parametrize("plane", [(4, 7), (3, 43)], ids=["small planes", "large"])
 
 
 def test_the_definition_is_stocks():
@@ -24,10 +26,11 @@ def test_the_definition_is_stocks():
 @each_layout
 @each_dtype
 @pytest.mark.parametrize("activation", EVERY_ACTIVATION)
-def test_every_fusion(backend, activation, dtype, layout):
-    for groups, present in (5, OPTIONAL), (None, OPTIONAL[:2]):
+@each_plane
+def test_every_fusion(backend, plane, activation, dtype, layout):
+    for groups, present in (3, OPTIONAL), (None, OPTIONAL[:2]):
         options = {"activation": activation, "present": present}
-        check_group_norm(backend, (3, 20, 4, 7), groups, dtype, layout, **options)
+        check_group_norm(backend, (2, 12, *plane), groups, dtype, layout, **options)
 
 
 def large(*case):
@@ -42,6 +45,8 @@ def large(*case):
         *[((1, 1, 33), 1), ((2, 1, 32), 1), ((3, 7, 5, 3), 1), ((3, 7, 5, 3), 7)],
         *[((2, 130, 2, 4), 2), ((2, 130, 4, 4), 1), ((5, 66, 17), 3), ((2, 3, 4, 4, 6), None)],
         *[((1, 2, 9001), 1), ((2, 6, 2, 3, 2, 4), 2), ((3, 24, 7, 7), 4), ((2, 3, 1040), None)],
+        *[((131, 10), 2), ((3, 1100), 100), ((2, 600, 2), 1), ((2, 66, 9, 9), 3), ((5, 3, 131), 1)],
+        *[large((2, 1040, 8, 8), 1), large((40, 83, 129), 1), large((9000, 16), 8)],
         *[large((70, 83, 27), 1), large((900, 30), 5), large((130, 96, 3), 24)],
         *[large((2, 4112, 3, 3), 2), large((3, 4096, 2), 1024), large((5, 320, 16, 16), 32)],
         *[large((1, 3, 225, 223), 1), large((3, 10, 40, 40, 21), None)],
@@ -49,8 +54,12 @@ def large(*case):
     ids=str,
 )
 def test_shapes(backend, shape, groups, layout):
-    for activation, dtype in ("relu", torch.bfloat16), ("silu", torch.float32):
-        options = {"activation": activation, "present": OPTIONAL}
+    for activation, dtype, present in (
+        ("relu", torch.bfloat16, OPTIONAL),
+        ("relu", torch.float32, OPTIONAL[:2]),
+        ("silu", torch.float32, OPTIONAL),
+    ):
+        options = {"activation": activation, "present": present}
         check_group_norm(backend, shape, groups, dtype, layout, **options)
 
 
@@ -59,7 +68,7 @@ def test_any_order_of_axes_and_choice_of_arguments_and_gradients(backend, seed):
     rng = random.Random(seed)
     for _ in range(12):
         groups, size = rng.choice([1, 2, 3]), rng.choice([1, 2, 8])
-        spatial = [rng.choice([1, 2, 4, 5]) for _ in range(rng.randint(0, 2))]
+        spatial = [rng.choice([1, 2, 5, 9]) for _ in range(rng.randint(0, 2))]
         check_group_norm(
             backend,
             (rng.choice([1, 2, 3]), groups * size, 8, *spatial),
@@ -75,21 +84,24 @@ def test_any_order_of_axes_and_choice_of_arguments_and_gradients(backend, seed):
 @each_layout
 @pytest.mark.parametrize("groups", [2, None])
 @pytest.mark.parametrize("mean,deviation", [(1e4, 1), (0, 1e30), (1e30, 1e29)], ids=str)
-def test_extreme_scales(backend, mean, deviation, groups, layout):
+@each_plane
+def test_extreme_scales(backend, plane, mean, deviation, groups, layout):
     options = {"mean": mean, "deviation": deviation, "activation": "silu"}
-    check_group_norm(backend, (2, 8, 12, 12), groups, torch.float32, layout, **options)
+    check_group_norm(backend, (2, 8, *plane), groups, torch.float32, layout, **options)
 
 
 @each_layout
-def test_channels_of_a_group_far_apart(backend, layout):
-    x = layout(torch.randn(2, 4, 8, 8) + torch.tensor([1e4, -3e3, 0, 1]).view(4, 1, 1))
+@each_plane
+def test_channels_of_a_group_far_apart(backend, plane, layout):
+    x = layout(torch.randn(2, 4, *plane) + torch.tensor([1e4, -3e3, 0, 1]).view(4, 1, 1))
     assert_near(group_norm(x.to(backend), 2), definition(exact(x), 2)[1])
 
 
 @each_layout
 @each_dtype
-def test_a_constant_input_gives_the_bias(backend, dtype, layout):
-    x = layout(torch.full((2, 6, 4, 4), 1234.5, dtype=dtype, device=backend)).requires_grad_()
+@each_plane
+def test_a_constant_input_gives_the_bias(backend, plane, dtype, layout):
+    x = layout(torch.full((2, 6, *plane), 1234.5, dtype=dtype, device=backend)).requires_grad_()
     weight, bias = torch.randn(2, 6).to(backend, dtype)
     y = group_norm(x, 2, weight, bias)
     assert torch.equal(y, bias.view(6, 1, 1).expand_as(y))
@@ -98,11 +110,12 @@ def test_a_constant_input_gives_the_bias(backend, dtype, layout):
 
 
 @each_layout
-def test_a_weight_or_a_scale_of_zero(backend, layout):
+@each_plane
+def test_a_weight_or_a_scale_of_zero(backend, plane, layout):
     weight, scale = torch.tensor([0.0, 1, 0, 0]), torch.tensor([[1.0, 2, 3, 4], [1, 0, 1, 0]])
-    given = {"x": layout(torch.randn(2, 4, 4, 4)), "weight": weight, "sample_scale": scale}
+    given = {"x": layout(torch.randn(2, 4, *plane)), "weight": weight, "sample_scale": scale}
     ours = {name: t.to(backend).requires_grad_() for name, t in given.items()}
-    stock, grad = {name: exact(t, True) for name, t in given.items()}, torch.randn(2, 4, 4, 4)
+    stock, grad = {name: exact(t, True) for name, t in given.items()}, torch.randn(2, 4, *plane)
     x, *rest = ours.values()
     group_norm(x, 2, rest[0], sample_scale=rest[1]).backward(grad.to(backend))
     definition(groups=2, **stock)[1].backward(exact(grad))
@@ -111,8 +124,9 @@ def test_a_weight_or_a_scale_of_zero(backend, layout):
 
 
 @each_layout
-def test_nan_stays_in_its_group(backend, layout):
-    x = torch.randn(2, 8, 4, 4)
+@each_plane
+def test_nan_stays_in_its_group(backend, plane, layout):
+    x = torch.randn(2, 8, *plane)
     x[1, 5, 0, 0] = torch.nan
     y = group_norm(layout(x).to(backend), 4, activation="relu")
     assert torch.equal(y.isnan().cpu(), F.group_norm(x, 4).isnan())
@@ -120,8 +134,9 @@ def test_nan_stays_in_its_group(backend, layout):
 
 @each_layout
 @pytest.mark.parametrize("momentum", [0.0, 0.1, 1, 1.5])
-def test_running_statistics(backend, momentum, layout):
-    x = layout(3 * torch.randn(3, 8, 4, 6) + 2).to(backend).requires_grad_()
+@each_plane
+def test_running_statistics(backend, plane, momentum, layout):
+    x = layout(3 * torch.randn(3, 8, *plane) + 2).to(backend).requires_grad_()
     running, weight = (torch.rand(2, 8) + 1).to(backend).unbind(), torch.randn(8).to(backend)
     stock, stock_x = [exact(t) for t in running], exact(x, True)
     scale, grad = torch.randn(3, 8, 1, 1).to(backend), torch.randn_like(x)
@@ -141,8 +156,9 @@ def test_running_statistics(backend, momentum, layout):
 
 @each_layout
 @pytest.mark.parametrize("activation", [None, "relu", "silu"])
-def test_in_place(backend, activation, layout):
-    x, residual = (layout(torch.randn(3, 8, 6, 6)).to(backend) for _ in range(2))
+@each_plane
+def test_in_place(backend, plane, activation, layout):
+    x, residual = (layout(torch.randn(3, 8, *plane)).to(backend) for _ in range(2))
     options = {"activation": activation, "residual": residual}
     expected = group_norm(x, 2, **options)
     assert group_norm(x, 2, inplace=True, **options) is x
@@ -155,7 +171,14 @@ def test_in_place(backend, activation, layout):
 @each_layout
 @pytest.mark.parametrize(
     "shape,groups",
-    [((1, 4, 300, 301), 1), ((5, 64, 24, 24), 8), ((300, 48, 4, 4), 3), ((2, 6, 100_000), 6)],
+    [
+        ((1, 4, 300, 301), 1),
+        ((5, 64, 24, 24), 8),
+        ((300, 48, 4, 4), 3),
+        ((2, 6, 100_000), 6),
+        ((9001, 15), 3),
+        ((301, 3, 131), 3),
+    ],
     ids=str,
 )
 def test_bits_do_not_depend_on_the_threads(backend, threads, shape, groups, layout):
@@ -172,13 +195,26 @@ def test_bits_do_not_depend_on_the_threads(backend, threads, shape, groups, layo
 
 @pytest.mark.parametrize("activation", ["relu", "silu"])
 @pytest.mark.parametrize("first,second", [list(LAYOUTS), list(LAYOUTS)[::-1]])
-def test_a_hook_may_change_the_saved_layout(backend, activation, first, second):
+@each_plane
+def test_a_hook_may_change_the_saved_layout(backend, plane, activation, first, second):
     def rearranged(t):
         return LAYOUTS[second](t) if t.dim() == 4 else t
 
     with torch.autograd.graph.saved_tensors_hooks(rearranged, lambda t: t):
         options = {"activation": activation, "present": OPTIONAL}
-        check_group_norm(backend, (3, 8, 4, 5), 2, torch.float32, LAYOUTS[first], **options)
+        check_group_norm(backend, (3, 8, *plane), 2, torch.float32, LAYOUTS[first], **options)
+
+
+@each_plane
+@each_dtype
+@pytest.mark.parametrize("activation", ["relu", "silu"])
+def test_saved_statistics_repeat_the_bits_in_any_layout(backend, activation, dtype, plane):
+    """`recompute` rebuilds an output that way."""
+    ops, x = torch.ops.dnnl_norm, (torch.randn(3, 8, *plane) * 3 + 100).to(backend, dtype)
+    layer = *torch.randn(2, 8).to(x), None, 1e-5, activation, 0.0, None, None, 4
+    y, stats, _ = ops._norm_forward(x, None, None, True, *layer)
+    for arrange in LAYOUTS.values():
+        assert torch.equal(ops._norm_apply(arrange(x), stats, *layer)[0], y)
 
 
 def test_one_tensor_for_both_running_statistics():

@@ -97,8 +97,7 @@ class InversePower {
     const Word root_half = bit_cast<Word>(A(0.70710678118654752440)), one = bit_cast<Word>(A(1));
     const Words biased = (bit_cast<Words>(d) + (one - root_half)) >> S::kMantissaBits;
     const Value m = bit_cast<Value>(bit_cast<Words>(d) + one - (biased << S::kMantissaBits));
-    const Value e =
-        bit_cast<Value>(biased + bit_cast<Word>(S::kRounder)) - (S::kRounder + S::kExponentBias);
+    const Value e = bit_cast<Value>(biased + bit_cast<Word>(S::kRounder)) - S::kExponentRounder;
 
     // ln(m) = 2 (s + s^3 / 3 + s^5 / 5 + ...)
     const Value s = (m - A(1)) / (m + A(1)), s2 = s * s;
@@ -109,8 +108,8 @@ class InversePower {
     }
     const Value high = e * -beta_high_;
     const Value low = S::fma(s * series, S::broadcast(static_cast<A>(-beta_)), e * -beta_low_);
-    const Value rounded = high + low + S::kRounder;
-    const Value rest = (high - (rounded - S::kRounder) + low) * A(kLn2);
+    const Value rounded = high + low + S::kExponentRounder;
+    const Value rest = (high - (rounded - S::kExponentRounder) + low) * A(kLn2);
     return exp_series<S, 0>(rest) * S::power_of_two(rounded);
   }
 

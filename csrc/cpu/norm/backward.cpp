@@ -6,6 +6,7 @@
 #include "cpu/norm/map_loops.h"
 #include "cpu/norm/schedule.h"
 #include "cpu/norm/slabs.h"
+#include "cpu/norm/small_planes/small_planes.h"
 #include "cpu/norm/workspace.h"
 #include "cpu/streaming.h"
 
@@ -13,18 +14,21 @@ namespace dnnl_norm::cpu {
 namespace {
 
 // g, the gradient at the activation's argument, and x - center. kPlain loops serve the usual
-// training step, with no residual, and so need no tests for what is absent.
-template <class T, class Act, bool kPlain, Masked kMasked>
+// training step, with no residual, and so need no tests for what is absent. `Dy` is the
+// compute type where `dy` holds the g that the sums have kept.
+template <class T, class Act, bool kPlain, Masked kMasked, class Dy = T>
 struct GradientTerms {
   using Element = T;
   using S = Simd<Compute<T>>;
   static constexpr int kRows = kSlope + 1;
   static constexpr bool kStaged = false;
 
-  const T *dy, *x, *residual;  // `x` is null where its values do not matter.
+  const Dy* dy;
+  const T *x, *residual;  // `x` is null where its values do not matter.
   const uint8_t* workspace;
   Compute<T> slope;
   Selection<S, kMasked> selection;
+  Compute<T>* kept = nullptr;  // Receives a costly activation's g, unless it is null.
 
   DN_INLINE void prefetch(int64_t index) const {
     cpu::prefetch(dy, index);
@@ -53,13 +57,17 @@ struct GradientTerms {
       const auto z = !kPlain && residual
                          ? preactivation<S, true>(centered, k, residual, index, count)
                          : preactivation<S, false>(centered, k, residual, index, count);
-      g = gradient_at<Act, S>(g, z, k[kSlope]);
+      g = gradient_at<Act, ElementMath<T>>(g, z, k[kSlope]);
     }
-    return {selection.keep(g, index, count), selection.keep(centered, index, count)};
+    g = selection.keep(g, index, count);
+    if constexpr (Act::kCostly) {
+      if (kept) S::store(kept + index, g, count);
+    }
+    return {g, selection.keep(centered, index, count)};
   }
 };
 
-// The same for every costly activation.
+// The same for every staged activation.
 template <class T, Masked kMasked>
 struct StagedTerms {
   using Element = T;
@@ -69,7 +77,7 @@ struct StagedTerms {
   using Value = typename S::Value;
 
   FirstStage<T, true, kMasked> first;
-  T* kept;  // Receives g, unless it is null.
+  Compute<T>* kept;  // Receives g, unless it is null.
   mutable const Value* results = nullptr;
   Selection<S, kMasked> selection = first.selection;
 
@@ -83,9 +91,7 @@ struct StagedTerms {
     const Value g = *results++;
     const Value centered =
         selection.keep(S::load(first.x + index, count) - k[kCenter], index, count);
-    if constexpr (sizeof(T) >= 4) {
-      if (kept) S::store(kept + index, g, count);
-    }
+    if (kept) S::store(kept + index, g, count);
     return {g, centered};
   }
 };
@@ -174,7 +180,7 @@ class Backward final : public Phases {
         table_(context, partition_, kOffset + 1),
         formulas_(args.activation),
         count_(count_positions(args)),
-        kept_(place_to_keep()) {
+        kept_(place_to_keep(context)) {
     if (args.needs_sums()) sums_ = {context, partition_};
     if (args.grad_slopes.data) slope_sums_ = {context, partition_};
     const auto streams = [&](const void* output) {
@@ -205,9 +211,10 @@ class Backward final : public Phases {
 
   void sum(Range channels, int64_t chunk, bool split_prefetch) const override {
     const bool plain = args_.input && !args_.residual;
-    visit_terms(args_.input, plain, /*summed=*/false, [&](const auto& terms, auto) {
-      sum_tile(terms, partition_, table_, sums_, channels, chunk, split_prefetch);
-    });
+    visit_terms</*kSummed=*/false>(
+        args_.input, plain, channels.begin, [&](const auto& terms, auto) {
+          sum_tile(terms, partition_, table_, sums_, channels, chunk, split_prefetch);
+        });
     if (!args_.grad_slopes.data) return;
     Activations::visit(args_.activation, [&](auto act) {
       if constexpr (act.kLearned) {
@@ -231,7 +238,7 @@ class Backward final : public Phases {
     if (!pools) return;
     const int64_t size = args_.group_size;
     for (int64_t at = channels.begin / size; at < channels.end / size; ++at) {
-      cells_->pool_gradient_sums(at);
+      cells_->pool_gradient_sums(OneThread{}, at);
     }
     for_each_block(channels, [&](Range block) {
       load_moments(block, mean, invstd);
@@ -241,20 +248,24 @@ class Backward final : public Phases {
 
   void map(const Streams& elements, std::optional<Lookahead> ahead) const override {
     const bool reads_x = !args_.frozen || (needs_argument(args_.activation) && !kept_);
-    T* const dresidual = kept_ ? nullptr : static_cast<T*>(args_.grad_residual);
+    T* const dresidual =
+        kept_ == args_.grad_residual ? nullptr : static_cast<T*>(args_.grad_residual);
     const bool plain = !args_.frozen && (!args_.residual || kept_) && !dresidual;
-    visit_terms(reads_x ? args_.input : nullptr, plain, /*summed=*/true,
-                [&](auto terms, auto is_plain) {
-                  const GradientInput<decltype(terms), is_plain()> gradient{
-                      terms,       static_cast<T*>(args_.grad_input),
-                      dresidual,   args_.frozen,
-                      streams_dx_, streams_dresidual_};
-                  map_streams(gradient, partition_, table_, elements,
-                              ahead ? *ahead : Lookahead::near<T>(elements.count));
-                });
+    const int64_t channel = kInScratch && kept_ ? elements.first.begin / args_.shape.inner : 0;
+    visit_terms</*kSummed=*/true>(
+        reads_x ? args_.input : nullptr, plain, channel, [&](auto terms, auto is_plain) {
+          const GradientInput<decltype(terms), is_plain()> gradient{
+              terms,       static_cast<T*>(args_.grad_input),
+              dresidual,   args_.frozen,
+              streams_dx_, streams_dresidual_};
+          map_streams(gradient, partition_, table_, elements,
+                      ahead ? *ahead : Lookahead::near<T>(elements.count));
+        });
   }
 
  private:
+  static constexpr bool kInScratch = !std::is_same_v<T, A>;  // Where g is kept, if it is.
+
   static const T* elements(const void* data) { return static_cast<const T*>(data); }
 
   void load_moments(Range channels, double* mean, double* invstd) const {
@@ -314,42 +325,69 @@ class Backward final : public Phases {
     if (deferred) any_deferred_.store(true, std::memory_order_relaxed);
   }
 
-  // Where the sums can leave g, so that a costly activation's gradient is found only once. It must
-  // fit an element exactly, and no vector may be read twice, as the last of a ragged plane is.
-  T* place_to_keep() const {
-    if (sizeof(T) < 4 || !formulas_.gradient || !args_.needs_sums() || !args_.grad_input ||
-        (partition_.planar && args_.shape.inner % kMaxLanes)) {
-      return nullptr;
+  // Where the sums can leave g, so that a costly activation's gradient is found only once. That is
+  // one of the results, if its elements hold g exactly. Otherwise each task needs room for its
+  // band, which pays only while that stays in cache.
+  A* place_to_keep(Context& context) const {
+    bool is_costly = false;
+    Activations::visit(args_.activation, [&](auto act) { is_costly = act.kCostly; });
+    if (!is_costly || !args_.needs_sums() || !args_.grad_input) return nullptr;
+    if constexpr (kInScratch) {
+      constexpr int64_t kLargestBand = 1 << 17;
+      const bool fits = partition_.planar && partition_.by_channel && partition_.rows == 1 &&
+                        band_elements() <= kLargestBand;
+      return fits ? context.allocate<A>(partition_.tasks * band_elements()) : nullptr;
+    } else {
+      // The last vector of a ragged plane is read twice, and the result may be the incoming
+      // gradient.
+      if (partition_.planar && args_.shape.inner % kMaxLanes) return nullptr;
+      return static_cast<A*>(args_.grad_residual ? args_.grad_residual : args_.grad_input);
     }
-    return static_cast<T*>(args_.grad_residual ? args_.grad_residual : args_.grad_input);
   }
 
-  // Calls visit(terms, std::bool_constant<whether they are plain>), before or after the sums.
-  template <class Visit>
-  void visit_terms(const void* input, bool plain, bool summed, Visit visit) const {
-    const bool has_g = summed && kept_;
-    const T *const dy = has_g ? kept_ : elements(args_.grad_output), *const x = elements(input);
-    const T* const residual = elements(args_.residual);
+  int64_t band_elements() const { return partition_.band * args_.shape.inner; }
+
+  // Where g is kept for `channel` and the rest of its band, by the index of an element.
+  A* kept_for(int64_t channel) const {
+    if (!kInScratch || !kept_) return kept_;
+    const auto [task, first] = partition_.band_of(channel);
+    return kept_ + task * band_elements() - first * args_.shape.inner;
+  }
+
+  // Calls visit(terms, std::bool_constant<whether they are plain>) for the band of `channel`,
+  // before or after the sums.
+  template <bool kSummed, class Visit>
+  void visit_terms(const void* input, bool plain, int64_t channel, Visit visit) const {
+    const T *const x = elements(input), *const residual = elements(args_.residual);
     const uint8_t *const mask = args_.mask_bits, *const bits = args_.workspace;
     const auto slope = static_cast<A>(args_.slope);
-    const auto with = [&](auto act, auto masked) {
+    A* const kept = kept_for(channel);
+    const auto with = [&](auto act, auto masked, const auto* dy) {
+      using Dy = std::decay_t<decltype(*dy)>;
       // Given its bits, one gate that does not leak is like another.
       using Act = std::conditional_t<act.kGated && !act.kLeaks, Relu, decltype(act)>;
       // Only the commonest masked calls are worth plain loops of their own.
-      constexpr bool kPlain = masked() == Masked::kNo || !(Act::kLeaks || Act::kNeedsArgument);
-      if constexpr (Act::kCostly) {
-        visit(StagedTerms<T, masked()>{{x, residual, dy, formulas_.gradient, {mask}}, kept_},
+      constexpr bool kPlain = masked() == Masked::kNo ||
+                              (!Act::kLeaks && !Act::kNeedsArgument && std::is_same_v<Dy, T>);
+      if constexpr (kIsStaged<Act>) {
+        visit(StagedTerms<T, masked()>{{x, residual, dy, formulas_.gradient, {mask}}, kept},
               std::false_type{});
       } else if (plain) {
-        visit(GradientTerms<T, Act, kPlain, masked()>{dy, x, residual, bits, slope, {mask}},
-              std::bool_constant<kPlain>{});
+        visit(
+            GradientTerms<T, Act, kPlain, masked(), Dy>{dy, x, residual, bits, slope, {mask}, kept},
+            std::bool_constant<kPlain>{});
       } else {
-        visit(GradientTerms<T, Act, false, masked()>{dy, x, residual, bits, slope, {mask}},
-              std::false_type{});
+        visit(
+            GradientTerms<T, Act, false, masked(), Dy>{dy, x, residual, bits, slope, {mask}, kept},
+            std::false_type{});
       }
     };
-    Activations::visit(has_g ? kIdentity : args_.activation, [&](auto act) {
-      visit_masked(args_, [&](auto masked) { with(act, masked); });
+    visit_masked(args_, [&](auto masked) {
+      if constexpr (kSummed) {
+        if (kept) return with(Identity{}, masked, kept);
+      }
+      Activations::visit(args_.activation,
+                         [&](auto act) { with(act, masked, elements(args_.grad_output)); });
     });
   }
 
@@ -384,7 +422,7 @@ class Backward final : public Phases {
   __attribute__((cold)) double sum_slowly(int64_t channel, double unit) const {
     const Shape& shape = args_.shape;
     double sum = 0;
-    visit_terms(args_.input, false, /*summed=*/true, [&](const auto& terms, auto) {
+    visit_terms</*kSummed=*/true>(args_.input, false, channel, [&](const auto& terms, auto) {
       const Coefficients<Simd<A>, kSlope + 1> k([&](int row) {
         const bool is_set =
             row == kCenter || (row == kSlope ? is_learned : needs_argument)(args_.activation);
@@ -439,7 +477,7 @@ class Backward final : public Phases {
   const Table<A> table_;
   const Formulas<A> formulas_;
   const double count_;
-  T* const kept_;
+  A* const kept_;
   PartialSums slope_sums_;
   PartialSums sums_;  // finish() leaves each channel's mean of g * xhat in second(0).
   mutable std::atomic<bool> any_deferred_ = false;
@@ -460,6 +498,7 @@ void norm_backward(Context& context, const NormBackward& call) {
   if (args.workspace) {
     args.workspace = bits_in_order(context, args.workspace, args.order, args.shape.numel());
   }
+  if (small_planes::serves(args)) return small_planes::backward(context, args);
   for_each_slab(context, args, [](Context& own, const NormBackward& part, const Whole& whole) {
     visit_float_type(part.dtype, [&](auto x) { Backward<decltype(x)>(own, part, whole); });
   });

@@ -3,6 +3,24 @@
 #include "cpu/simd/simd.h"
 
 namespace dnnl_norm::cpu {
+namespace {
+
+void add_rows(const double* rows, int64_t count, int64_t length, double* total) {
+  if (total != rows) std::copy_n(rows, length, total);
+  for (int64_t n = 1; n < count; ++n) {
+    for (int64_t c = 0; c < length; ++c) total[c] += rows[n * length + c];
+  }
+}
+
+}  // namespace
+
+ChannelVector of_sample(ChannelVector vector, int64_t sample) {
+  if (!vector.sample_stride) return vector;
+  visit_float_type(vector.dtype, [&](auto element) {
+    vector.data = static_cast<decltype(element)*>(vector.data) + sample * vector.sample_stride;
+  });
+  return vector;
+}
 
 void load_channels(const ChannelVector& from, Range channels, double* to, double if_absent) {
   const int64_t count = channels.size(), stride = from.stride;
@@ -43,6 +61,23 @@ void update_running(const ChannelVector& running, Range channels, const double* 
   store_channels(running, channels, values);
 }
 
+void ParameterGradient::collect(int64_t batch, Range samples, Range channels,
+                                const double* sums) const {
+  if (parts_) {
+    return add_rows(sums, samples.size(), channels.size(),
+                    parts_ + batch * channels_ + channels.begin);
+  }
+  for (int64_t n = 0; is_wanted() && n < samples.size(); ++n) {
+    store_channels(of_sample(to_, samples.begin + n), channels, sums + n * channels.size());
+  }
+}
+
+void ParameterGradient::finish() const {
+  if (!parts_) return;
+  add_rows(parts_, batches_, channels_, parts_);
+  store_channels(to_, {0, channels_}, parts_);
+}
+
 template <class A>
 void Table<A>::set(int index, Range channels, const A* values) const {
   using S = Simd<A>;
@@ -57,14 +92,14 @@ void Table<A>::set(int index, Range channels, const A* values) const {
     values = copies;
     // Whole vectors, each overwriting the last one's excess, while they stay within the block.
     A* const end = start + channels.end * repeat_;
-    for (; to + kMaxLanes <= end; to += repeat_, ++values) {
+    for (; to + round_up(repeat_, kMaxLanes) <= end; to += repeat_, ++values) {
       for (int64_t lane = 0; lane < repeat_; lane += S::kLanes) {
         S::store(to + lane, S::broadcast(*values));
       }
     }
     for (; to < end; to += repeat_, ++values) std::fill_n(to, repeat_, *values);
   }
-  if (partition_->planar || by_group() || channels.begin != 0) return;
+  if (partition_->planar || by_band() || channels.begin != 0) return;
   const int64_t width = partition_->shape.channels * repeat_;
   for (int64_t column = width; column < partition_->period + 2 * kMaxLanes; ++column) {
     start[column] = start[column - width];

@@ -26,7 +26,7 @@ void evaluate(Value* z, const Value* dy, int count) {
 template <class A>
 Formulas<A>::Formulas(Activation activation) {
   Activations::visit(activation, [&](auto act) {
-    if constexpr (act.kCostly) {
+    if constexpr (kIsStaged<decltype(act)>) {
       value = evaluate<A, decltype(act), false>;
       gradient = evaluate<A, decltype(act), true>;
     }

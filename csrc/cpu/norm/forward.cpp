@@ -6,6 +6,7 @@
 #include "cpu/norm/map_loops.h"
 #include "cpu/norm/schedule.h"
 #include "cpu/norm/slabs.h"
+#include "cpu/norm/small_planes/small_planes.h"
 #include "cpu/norm/workspace.h"
 #include "cpu/streaming.h"
 
@@ -68,7 +69,7 @@ struct Apply {
     if constexpr (Act::kLearned) {
       return Act::template value<S>(z, k[kSlope]);
     } else {
-      return Act::template value<S>(z, slope);
+      return Act::template value<ElementMath<T>>(z, slope);
     }
   }
 
@@ -96,7 +97,7 @@ struct Apply {
   }
 };
 
-// For every costly activation.
+// For every staged activation.
 template <class T, Masked kMasked>
 struct StagedApply {
   using Element = T;
@@ -197,7 +198,7 @@ class Forward final : public Phases {
     });
     const int64_t size = args_.group_size;
     for (int64_t at = channels.begin / size; at < channels.end / size; ++at)
-      cells_->pool_moments(at);
+      cells_->pool_moments(OneThread{}, at);
     for_each_block(channels, [&](Range block) {
       set_affine(table_.around(block.begin), args_, block, mean + block.begin,
                  variance + block.begin);
@@ -216,7 +217,7 @@ class Forward final : public Phases {
       using Act = decltype(act);
       if constexpr (sizeof(T) == 1 && (!Act::kTakesInt8 || masked() == Masked::kYes)) {
         throw std::invalid_argument("this activation has no int8 kernel");
-      } else if constexpr (Act::kCostly) {
+      } else if constexpr (kIsStaged<Act>) {
         run(StagedApply<T, masked()>{
             {x_, residual, nullptr, formulas_.value, {mask}}, y, streaming_});
       } else if (const auto slope = static_cast<A>(args_.slope); residual) {
@@ -316,6 +317,7 @@ void norm_forward(Context& context, const NormForward& call) {
     args.workspace[numel / 8] = 0;  // For the bits that belong to no element.
     write(args.workspace + ceil_div(numel, 8), args.order_tag);
   }
+  if (small_planes::serves(args)) return small_planes::forward(context, args);
   for_each_slab(context, args, [](Context& own, const NormForward& part, const Whole& whole) {
     if (part.dtype == DType::kInt8) return void(Forward<int8_t>(own, part, whole));
     visit_float_type(part.dtype, [&](auto x) { Forward<decltype(x)>(own, part, whole); });

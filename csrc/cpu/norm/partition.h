@@ -1,7 +1,8 @@
 // How one sample's problem is cut into tiles, and the tiles dealt to threads.
 //
-// A tile is a group of channels times a chunk of their positions. Chunks depend on the shape alone
-// and are added up in order, so sums have the same bits for any number of threads.
+// A band is some neighbouring channels, and a chunk is some of their positions. A tile is one band
+// times one chunk. Chunks depend on the shape alone and are added up in order, so sums have the
+// same bits for any number of threads.
 #pragma once
 
 #include <numeric>
@@ -20,7 +21,7 @@ inline constexpr int64_t kMaxTileColumns = 2048;
 
 struct Partition {
   Shape shape;
-  int64_t pooled;  // So many channels are finished together.
+  int64_t pooled;  // So many channels are finished together: a group's, or else 1.
   // Planar: a vector lies within one channel, or two. Otherwise the tensor is a matrix of `rows`
   // by `period` columns, and each lane has its own channel.
   bool planar;
@@ -31,23 +32,23 @@ struct Partition {
   int64_t piece = 0, pieces = 1;  // A long plane is cut into `pieces` of `piece` elements.
 
   int tasks;
-  int64_t group, groups;
+  int64_t band, bands;    // The channels in a band, and the number of bands.
   int64_t alignment = 1;  // A multiple of `pooled` that, if it can, fills whole vectors.
-  // Each thread takes whole channels, and makes both passes over a group while it is in cache.
+  // Each thread takes whole channels, and makes both passes over a band while it is in cache.
   bool by_channel = false;
 
   Partition(const Shape& shape, int threads, bool two_passes, int64_t group_size = 0)
       : shape(shape),
         pooled(std::max<int64_t>(group_size, 1)),
-        planar(shape.inner >= kMaxLanes),
+        planar(prefers_planes(shape)),
         period(shape.channels * shape.inner),
         rows(shape.outer),
         tasks(task_count(threads, shape.numel() + 32 * shape.channels)) {
     planar ? cut_planes(two_passes) : cut_columns();
-    groups = ceil_div(shape.channels, group);
+    bands = ceil_div(shape.channels, band);
   }
 
-  int64_t tiles() const { return groups * chunks; }
+  int64_t tiles() const { return bands * chunks; }
 
   struct Tile {
     Range channels;
@@ -56,9 +57,9 @@ struct Partition {
 
   // Tiles are numbered in memory order: the pieces of a plane come before the next channel.
   Tile tile(int64_t index) const {
-    const int64_t plane = index / pieces, first = plane % groups * group;
-    return {{first, std::min(shape.channels, first + group)},
-            plane / groups * pieces + index % pieces};
+    const int64_t plane = index / pieces, first = plane % bands * band;
+    return {{first, std::min(shape.channels, first + band)},
+            plane / bands * pieces + index % pieces};
   }
 
   Range chunk_row_range(int64_t chunk) const {
@@ -73,16 +74,25 @@ struct Partition {
 
   // A task's work if `by_channel`.
   Range task_channels(int task) const { return share(shape.channels, tasks, task, alignment); }
-  // The task that has `channel` then, and the first channel of its group.
-  std::pair<int, int64_t> group_of(int64_t channel) const {
+  // The task that has `channel` then, and the first channel of its band.
+  std::pair<int, int64_t> band_of(int64_t channel) const {
     const int task = ((channel / alignment + 1) * tasks - 1) / ceil_div(shape.channels, alignment);
-    return {task, channel - (channel - task_channels(task).begin) % group};
+    return {task, channel - (channel - task_channels(task).begin) % band};
   }
   // Otherwise its work in each pass. The two cover nearly the same memory.
   Range task_tiles(int task) const { return share(tiles(), tasks, task); }
   Range task_elements(int task) const { return share(shape.numel(), tasks, task, 512); }
 
  private:
+  static constexpr int64_t kFewRows = 16;
+
+  // In planes of little more than a vector, nearly every vector spans two channels and has to blend
+  // their coefficients. A table of columns costs less than that, if enough rows share it.
+  static bool prefers_planes(const Shape& shape) {
+    const bool straddles = shape.inner > kMaxLanes && shape.inner < kMaxLanes * 3 / 2;
+    return shape.inner >= kMaxLanes && !(straddles && shape.outer > kFewRows);
+  }
+
   void cut_planes(bool two_passes) {
     // Short enough to sum in float, long enough to hide the sum across lanes.
     constexpr int64_t kChunk = 4096;
@@ -101,10 +111,10 @@ struct Partition {
     const bool aligned = period % kMaxLanes == 0 && alignment * shape.inner % kMaxLanes == 0;
     by_channel = two_passes && divides_well(alignment) && (aligned || period >= kRun * tasks);
     if (by_channel) {
-      group = round_up(ceil_div(kRun, shape.inner), alignment);
+      band = round_up(ceil_div(kRun, shape.inner), alignment);
     } else {  // Wide tiles make long streams, but every task needs several tiles.
       const int64_t widest = pieces > 1 ? 1 : shape.channels * chunks / (16 * tasks);
-      group = even_size(shape.channels, std::min(widest, kChannelBlock));
+      band = even_size(shape.channels, std::min(widest, kChannelBlock));
     }
   }
 
@@ -132,15 +142,15 @@ struct Partition {
     const int64_t widest = kMaxTileColumns / shape.inner / kMaxLanes * kMaxLanes;
     const int64_t wanted = tasks == 1 ? 1 : ceil_div(4 * int64_t{tasks}, chunks);
     const int64_t count = std::max(wanted, ceil_div(shape.channels, widest));
-    group = fold > 1 ? shape.channels : round_up(ceil_div(shape.channels, count), kMaxLanes);
+    band = fold > 1 ? shape.channels : round_up(ceil_div(shape.channels, count), kMaxLanes);
 
     // A table of all the columns would outgrow so few rows, and the cache.
-    constexpr int64_t kFewRows = 16, kGroupColumns = 1024;
+    constexpr int64_t kBandColumns = 1024;
     if (rows <= kFewRows && period > kMaxTileColumns && kMaxLanes % pooled == 0 &&
         divides_well(kMaxLanes)) {
       by_channel = true;
       alignment = kMaxLanes;
-      group = kGroupColumns / shape.inner / kChannelBlock * kChannelBlock;
+      band = kBandColumns / shape.inner / kChannelBlock * kChannelBlock;
     }
   }
 };

@@ -3,15 +3,15 @@
 namespace dnnl_norm::cpu {
 namespace {
 
-// Memory stays busy throughout: each pass over a group prefetches half of the next group.
+// Memory stays busy throughout: each pass over a band prefetches half of the next band.
 void run_channels(const Partition& p, const Phases& phases, Range own, bool sums, bool maps) {
   const int64_t inner = p.shape.inner;
-  constexpr int64_t kLargestCachedGroup = 1 << 19;
-  const bool split_prefetch = p.planar && p.group * p.shape.per_channel() <= kLargestCachedGroup;
+  constexpr int64_t kLargestCachedBand = 1 << 19;
+  const bool split_prefetch = p.planar && p.band * p.shape.per_channel() <= kLargestCachedBand;
   // Rows this far apart start at the same lane, so they can be streams of one loop.
   const int64_t step = kMaxLanes / std::gcd(p.period, kMaxLanes), block_rows = kStreams * step;
-  for (int64_t first = own.begin; first < own.end; first += p.group) {
-    const Range channels{first, std::min(own.end, first + p.group)};
+  for (int64_t first = own.begin; first < own.end; first += p.band) {
+    const Range channels{first, std::min(own.end, first + p.band)};
     if (sums) {
       for_each_block(channels, [&](Range block) { phases.prepare(block); });
       for (int64_t chunk = 0; chunk < p.chunks; ++chunk) {

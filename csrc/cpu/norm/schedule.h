@@ -1,6 +1,6 @@
 // The order in which the phases run. Forward and backward share it.
 //
-// Where a thread can take whole channels, it makes both passes over a group of them while that is
+// Where a thread can take whole channels, it makes both passes over a band of them while that is
 // in cache. With too few channels to go round, or in channels-last, the threads share each channel.
 // The tensor is then read twice, the second time backwards, to start on what is still in cache.
 #pragma once

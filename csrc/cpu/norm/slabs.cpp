@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "cpu/norm/channels.h"
+#include "cpu/norm/workspace.h"
 
 namespace dnnl_norm::cpu {
 namespace {
@@ -30,13 +31,6 @@ class SlabContext final : public Context {
   Context& outer_;
   std::vector<std::unique_ptr<Line[]>> blocks_;
 };
-
-ChannelVector of_sample(ChannelVector vector, int64_t sample) {
-  visit_float_type(vector.dtype, [&](auto element) {
-    vector.data = static_cast<decltype(element)*>(vector.data) + sample * vector.sample_stride;
-  });
-  return vector;
-}
 
 struct Slab {
   int64_t index;
@@ -77,14 +71,24 @@ class Slabs {
     });
   }
 
-  // Moves the workspace and the full-size tensors, where present, on to the slab's start.
-  template <class Bits, class... Pointers>
-  void advance(const Slab& slab, Bits& workspace, Pointers&... tensors) const {
-    const int64_t elements = slab.samples.begin * whole_.shape.per_sample();
-    if (workspace) workspace += elements / 8;
+  Range elements(const Slab& slab) const {
+    const int64_t each = whole_.shape.per_sample();
+    return {slab.samples.begin * each, slab.samples.end * each};
+  }
+
+  // Whether the slab has no byte of a workspace in common with another.
+  bool has_own_bytes(const Slab& slab) const {
+    const auto [begin, end] = elements(slab);
+    return begin % 8 == 0 && (end % 8 == 0 || end == whole_.shape.numel());
+  }
+
+  // Moves the full-size tensors, where present, on to the slab's start.
+  template <class... Pointers>
+  void advance(const Slab& slab, Pointers&... tensors) const {
+    const int64_t first = elements(slab).begin;
     visit_float_type(whole_.dtype, [&](auto element) {
       const auto moved = [&](const void* data) {
-        return const_cast<char*>(static_cast<const char*>(data)) + elements * sizeof(element);
+        return const_cast<char*>(static_cast<const char*>(data)) + first * sizeof(element);
       };
       ((tensors = tensors ? moved(tensors) : nullptr), ...);
     });
@@ -103,7 +107,7 @@ class Slabs {
       if (whole_.slopes.data) load(whole_.slopes, Cells::kSlope);
     }
     for (int64_t group = 0; whole_.mean.data && group < slab.cells.groups(); ++group) {
-      slab.cells.take_moments(whole_, group);
+      slab.cells.take_moments(OneThread{}, whole_, group);
     }
   }
 
@@ -118,46 +122,6 @@ class Slabs {
   const int64_t size_;
 };
 
-// One parameter's gradient. If all samples share it, each slab has a row for its part.
-class Gradient {
- public:
-  Gradient(Context& context, const ChannelVector& to, Cells::Row from, int64_t channels,
-           int64_t slabs)
-      : to_(to),
-        from_(from),
-        channels_(channels),
-        slabs_(slabs),
-        parts_(to.data && !to.sample_stride ? context.allocate<double>(slabs * channels)
-                                            : nullptr) {}
-
-  void collect(const Slab& slab) const {
-    const double* const sums = slab.cells.row(from_);
-    if (parts_) return add_rows(sums, slab.samples.size(), parts_ + slab.index * channels_);
-    for (int64_t n = 0; to_.data && n < slab.samples.size(); ++n) {
-      store_channels(of_sample(to_, slab.samples.begin + n), {0, channels_}, sums + n * channels_);
-    }
-  }
-
-  void finish() const {
-    if (!parts_) return;
-    add_rows(parts_, slabs_, parts_);
-    store_channels(to_, {0, channels_}, parts_);
-  }
-
- private:
-  void add_rows(const double* rows, int64_t count, double* total) const {
-    if (total != rows) std::copy_n(rows, channels_, total);
-    for (int64_t n = 1; n < count; ++n) {
-      for (int64_t c = 0; c < channels_; ++c) total[c] += rows[n * channels_ + c];
-    }
-  }
-
-  const ChannelVector& to_;
-  const Cells::Row from_;
-  const int64_t channels_, slabs_;
-  double* const parts_;
-};
-
 }  // namespace
 
 void for_each_slab(Context& context, const NormForward& args, const RunPhases<NormForward>& run) {
@@ -166,8 +130,16 @@ void for_each_slab(Context& context, const NormForward& args, const RunPhases<No
   const Slabs slabs(args);
   slabs.for_each(context, Cells::kForwardRows, args.stats, [&](Context& own, const Slab& slab) {
     NormForward part = slab.cells.for_phases(args);
-    slabs.advance(slab, part.workspace, part.input, part.residual, part.output);
+    slabs.advance(slab, part.input, part.residual, part.output);
+    const Range elements = slabs.elements(slab);
+    const bool copies_bits = args.workspace && !slabs.has_own_bytes(slab);
+    if (copies_bits) {
+      part.workspace = own.allocate<uint8_t>(workspace_bytes(elements.size()));
+    } else if (args.workspace) {
+      part.workspace += elements.begin / 8;
+    }
     run(own, part, {numel, context.threads, &slab.cells});
+    if (copies_bits) copy_bits(part.workspace, elements.size(), args.workspace, elements.begin);
   });
 }
 
@@ -175,18 +147,21 @@ void for_each_slab(Context& context, const NormBackward& args, const RunPhases<N
   const int64_t numel = args.shape.numel(), channels = args.shape.channels;
   if (!args.group_size) return run(context, args, {numel, context.threads});
   const Slabs slabs(args);
-  const Gradient gradients[] = {
-      {context, args.grad_weight, Cells::kGXhat, channels, slabs.count()},
-      {context, args.grad_bias, Cells::kG, channels, slabs.count()},
-      {context, args.grad_slopes, Cells::kGSlope, channels, slabs.count()}};
+  const std::pair<Cells::Row, ParameterGradient> gradients[] = {
+      {Cells::kGXhat, {context, args.grad_weight, channels, slabs.count()}},
+      {Cells::kG, {context, args.grad_bias, channels, slabs.count()}},
+      {Cells::kGSlope, {context, args.grad_slopes, channels, slabs.count()}}};
   slabs.for_each(context, Cells::kBackwardRows, nullptr, [&](Context& own, const Slab& slab) {
     NormBackward part = slab.cells.for_phases(args);
-    slabs.advance(slab, part.workspace, part.input, part.residual, part.grad_output,
-                  part.grad_input, part.grad_residual);
+    slabs.advance(slab, part.input, part.residual, part.grad_output, part.grad_input,
+                  part.grad_residual);
+    if (args.workspace) part.workspace = bits_from(own, args.workspace, slabs.elements(slab));
     run(own, part, {numel, context.threads, &slab.cells});
-    for (const Gradient& gradient : gradients) gradient.collect(slab);
+    for (const auto& [row, gradient] : gradients) {
+      gradient.collect(slab.index, slab.samples, {0, channels}, slab.cells.row(row));
+    }
   });
-  for (const Gradient& gradient : gradients) gradient.finish();
+  for (const auto& [row, gradient] : gradients) gradient.finish();
 }
 
 }  // namespace dnnl_norm::cpu

@@ -2,7 +2,7 @@
 //
 // They visit each short stretch twice. The first stage queues the activation's arguments. The
 // formula then goes through the queue by bundles, and the last stage takes its results in the same
-// order. All costly activations therefore share one compiled copy of the loops.
+// order. All staged activations therefore share one compiled copy of the loops.
 #pragma once
 
 #include "cpu/norm/affine.h"
@@ -71,9 +71,7 @@ DN_INLINE void in_stages(const Kernel& kernel, Stretch stretch) {
     first.z_queue = z;
     first.dy_queue = dy;
     stretch(first);
-    // Whatever the stack held could be subnormal, and slow.
-    for (int n = first.queued; n % kMaxBundle; ++n) z[n] = dy[n] = Value{};
-    first.formula(z, dy, first.queued);
+    run_formula(first.formula, z, dy, first.queued);
     stretch(kernel.last_stage(z));
   } else {
     stretch(kernel);

@@ -41,7 +41,7 @@ struct Coefficients {
   }
 };
 
-// With `split_prefetch`, it prefetches the first half of each row of the next group of channels.
+// With `split_prefetch`, it prefetches the first half of each row of the next band of channels.
 template <class Terms, class A>
 DN_NOINLINE void sum_planes(const Terms terms, const Partition& partition, const Table<A> table,
                             const PartialSums& sums, Range channels, int64_t chunk,

@@ -1,6 +1,5 @@
 #include "cpu/norm/workspace.h"
 
-#include "cpu/range.h"
 #include "cpu/tasks.h"
 
 namespace dnnl_norm::cpu {
@@ -25,6 +24,31 @@ const uint8_t* bits_in_order(Context& context, const uint8_t* workspace, const A
     }
   });
   return bits;
+}
+
+const uint8_t* bits_from(Context& context, const uint8_t* workspace, Range elements) {
+  const uint8_t* const from = workspace + elements.begin / 8;
+  const int shift = elements.begin % 8;
+  if (shift == 0) return from;
+  uint8_t* const bits = context.allocate<uint8_t>(workspace_bytes(elements.size()));
+  for (int64_t n = 0; n < ceil_div(elements.size(), 8); ++n) {
+    bits[n] = from[n] >> shift | from[n + 1] << (8 - shift);
+  }
+  return bits;
+}
+
+void copy_bits(const uint8_t* from, int64_t count, uint8_t* workspace, int64_t index) {
+  const int head = static_cast<int>(std::min(count, -index & 7));
+  const int64_t bytes = (count - head) / 8, done = head + 8 * bytes;
+  uint8_t* const to = workspace + (index + head) / 8;
+  if (head) {
+    write_bits<8>(workspace, index, from[0], head);
+    for (int64_t n = 0; n < bytes; ++n) to[n] = from[n] >> head | from[n + 1] << (8 - head);
+  } else {
+    std::copy_n(from, bytes, to);
+  }
+  if (done == count) return;
+  write_bits<8>(workspace, index + done, read_bits(from, done), static_cast<int>(count - done));
 }
 
 }  // namespace dnnl_norm::cpu

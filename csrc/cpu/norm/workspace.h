@@ -2,6 +2,7 @@
 #pragma once
 
 #include "common/backend.h"
+#include "cpu/range.h"
 #include "cpu/simd/vector.h"
 
 namespace dnnl_norm::cpu {
@@ -9,6 +10,12 @@ namespace dnnl_norm::cpu {
 // The workspace itself if its bits are in this order, and else a copy whose bits are.
 const uint8_t* bits_in_order(Context& context, const uint8_t* workspace, const AxisOrder& order,
                              int64_t numel);
+
+// Copies the first `count` bits of `from`, which has four bytes to spare, to those from `index` on.
+void copy_bits(const uint8_t* from, int64_t count, uint8_t* workspace, int64_t index);
+
+// The bits of `elements`, from the start of a byte: in the workspace itself, or else in a copy.
+const uint8_t* bits_from(Context& context, const uint8_t* workspace, Range elements);
 
 // The bits from `index` on, at least 25 of them. The workspace's tag makes that safe.
 DN_INLINE unsigned read_bits(const uint8_t* workspace, int64_t index) {

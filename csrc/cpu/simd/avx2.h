@@ -101,6 +101,11 @@ struct Avx2 : Sse2 {
     return _mm256_loadu2_m128(from + 4 * kIndex + 8, from + 4 * kIndex);
   }
 
+  template <int kIndex>
+  static DN_INLINE void store_in_unpack_order(float* to, Floats values) {
+    _mm256_storeu2_m128(to + 4 * kIndex + 8, to + 4 * kIndex, values);
+  }
+
   template <class T, int kIndex>
   static DN_INLINE FloatMask part_from_bits(unsigned bits, PairPart<T, kIndex> part) {
     return bit_cast<FloatMask>((own_bits(part) & bits) == own_bits(part));

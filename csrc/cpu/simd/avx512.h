@@ -8,6 +8,7 @@ namespace dnnl_norm::cpu {
 struct Avx512 : Avx2 {
   static constexpr int kVectorBytes = 64;
   static constexpr bool kHasPairs = false;
+  static constexpr bool kScalesByPowersOfTwo = true;
   static constexpr int kRoughBits = 14;
 
   using Floats = Vector<float, 16>;
@@ -120,6 +121,15 @@ struct Avx512 : Avx2 {
   static DN_INLINE Floats sqrt(Floats x) { return _mm512_sqrt_ps(x); }
   static DN_INLINE Doubles sqrt(Doubles x) { return _mm512_sqrt_pd(x); }
   static DN_INLINE Floats rough_rsqrt(Floats x) { return _mm512_rsqrt14_ps(x); }
+
+  // x - floor(x), or 0 for an infinity.
+  static DN_INLINE Floats fraction(Floats x) {
+    return _mm512_reduce_ps(x, _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC);
+  }
+  // x * 2^floor(exponent)
+  static DN_INLINE Floats scale_by_power_of_two(Floats x, Floats exponent) {
+    return _mm512_scalef_ps(x, exponent);
+  }
 };
 
 }  // namespace dnnl_norm::cpu

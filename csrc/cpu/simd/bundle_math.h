@@ -56,6 +56,9 @@ struct BundleMath {
 
   static DN_INLINE Value exp(const Value& x) { return SplitExponent<BundleMath>(x).exp(); }
   static DN_INLINE Value expm1(const Value& x) { return SplitExponent<BundleMath>(x).expm1(); }
+  static DN_INLINE Value one_plus_exp(const Value& x) {
+    return SplitExponent<BundleMath>(x).one_plus_exp();
+  }
 
  private:
   template <class Make>

@@ -9,6 +9,7 @@ namespace dnnl_norm::cpu {
 struct Portable {
   static constexpr int kVectorBytes = 16;
   static constexpr bool kHasPairs = false;
+  static constexpr bool kScalesByPowersOfTwo = false;  // Whether it has the last two of avx512.h.
   static constexpr int kRoughBits = 11;
 
   // The first `count` lanes. The others are zero.

@@ -103,10 +103,14 @@ struct Simd {
     I::write_some(to, I::template pack<T, kLanes>(values), count);
   }
 
+  // `to` receives floats that go with the pair's elements.
   template <class T, int kIndex>
-  static DN_INLINE void store(T* to, Value values, PairPart<T, kIndex>) {
-    static_assert(!kInUnpackOrder<T>);
-    store(to + kIndex * kLanes, values);
+  static DN_INLINE void store(A* to, Value values, PairPart<T, kIndex>) {
+    if constexpr (kInUnpackOrder<T>) {
+      I::template store_in_unpack_order<kIndex>(to, values);
+    } else {
+      store(to + kIndex * kLanes, values);
+    }
   }
 
   // `to` is aligned to the pair if it streams.
@@ -174,10 +178,12 @@ struct Simd {
 
   // Adding this to a small number rounds it, and leaves the integer in the low bits.
   static constexpr A kRounder = A(1.5) * A(Word{1} << kMantissaBits);
+  // The same, but it leaves the integer with the bias that a float's exponent has.
+  static constexpr A kExponentRounder = kRounder + kExponentBias;
 
-  // 2^n from n + kRounder. Just beyond the normal numbers, it is 0 or infinity.
+  // 2^n from n + kExponentRounder. Just beyond the normal numbers, it is 0 or infinity.
   static DN_INLINE Value power_of_two(Value rounded) {
-    return bit_cast<Value>((bit_cast<Words>(rounded) + kExponentBias) << kMantissaBits);
+    return bit_cast<Value>(bit_cast<Words>(rounded) << kMantissaBits);
   }
 
   // Calls visit(first lane, doubles) for each register of doubles that `values` fills.
