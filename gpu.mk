@@ -18,7 +18,7 @@ gpu-build:
 	$(GPU_CHECK) build
 
 gpu-test:
-	$(GPU_CHECK) kernels tests sync recompute
+	$(GPU_CHECK) kernels tests sync
 
 gpu-sanitize:
 	$(GPU_CHECK) memcheck racecheck

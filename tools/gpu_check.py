@@ -19,8 +19,7 @@ from typing import NamedTuple
 
 ROOT = Path(__file__).resolve().parents[1]
 # Each stage's seconds. What one leaves over goes to those after it.
-QUICK = {"build": 130, "kernels": 60, "bench": 60, "memcheck": 60, "tests": 55, "sync": 65}
-QUICK |= {"recompute": 20}
+QUICK = {"build": 130, "kernels": 60, "bench": 60, "memcheck": 60, "tests": 75, "sync": 65}
 LONG = {"compile": 540, "bench-all": 540, "bench-inductor": 540, "racecheck": 540}
 LIMITS = QUICK | LONG
 GRACE = 4  # Seconds for an interrupted process to report what it has found.
@@ -62,11 +61,8 @@ class Gpu:
         return self.sanitize("memcheck", KERNEL_TESTS)
 
     def tests(self) -> list[Command]:
-        elsewhere = (f"--ignore=tests/{folder}" for folder in ("cuda", "sync", "recompute"))
+        elsewhere = (f"--ignore=tests/{folder}" for folder in ("cuda", "sync"))
         return self.pytest(12, *elsewhere, "-k", f"not {COMPILES}")
-
-    def recompute(self) -> list[Command]:
-        return self.pytest(4, "tests/recompute", "-k", f"not {COMPILES}")
 
     def sync(self) -> list[Command]:
         return self.pytest(3, "tests/sync", "-k", f"not {COMPILES}")  # Each starts six ranks.
@@ -81,7 +77,7 @@ class Gpu:
         return self.benchmark("gpu", "--only", "bfloat16")
 
     def racecheck(self) -> list[Command]:
-        return self.sanitize("racecheck", KERNEL_TESTS, "-k", "float32 or bfloat16")
+        return self.sanitize("racecheck", KERNEL_TESTS, "-k", "float32 or bfloat16 or every_run")
 
     def shards(self, most: int) -> list[str]:
         count = min(most, os.cpu_count() or 1)

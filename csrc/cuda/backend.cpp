@@ -35,6 +35,7 @@ void backward_with_groups(const Device& device, const NormBackward& whole) {
 
 void norm_forward(Context& context, const NormForward& call) {
   const Device device(context);
+  if (has_small_planes(call)) return forward_on_small_planes(device, call);
   if (call.group_size) return forward_with_groups(device, call);
   NormForward args = call;
   args.mask_bits = spread_mask(device, args);
@@ -53,6 +54,7 @@ void norm_forward(Context& context, const NormForward& call) {
 
 void norm_backward(Context& context, const NormBackward& call) {
   const Device device(context);
+  if (has_small_planes(call)) return backward_on_small_planes(device, call);
   if (call.group_size) return backward_with_groups(device, call);
   NormBackward args = call;
   args.mask_bits = spread_mask(device, args);
@@ -80,7 +82,7 @@ void lrn(Context& context, const Lrn& call) {
   if (!lrn_in_registers(device, args) && !lrn_in_tiles(device, args)) lrn_in_sweeps(device, args);
 }
 
-constexpr Backend kBackend{norm_forward, norm_backward, merge, lrn};
+constexpr Backend kBackend{norm_forward, norm_backward, merge, lrn, /*needs_aligned_samples=*/true};
 
 }  // namespace
 }  // namespace dnnl_norm::gpu

@@ -40,6 +40,7 @@ struct ScalarMath {
   static DN_INLINE A abs(A x) { return std::fabs(x); }
   static DN_INLINE A fma(A a, A b, A c) { return std::fma(a, b, c); }
   static DN_INLINE A exp(A x) { return std::exp(x); }
+  static DN_INLINE A one_plus_exp(A x) { return 1 + std::exp(x); }
   static DN_INLINE A expm1(A x) { return std::expm1(x); }
 };
 

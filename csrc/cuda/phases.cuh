@@ -9,8 +9,8 @@ namespace dnnl_norm::gpu {
 // Writes `args.stats` and `args.count`, and updates the running statistics.
 void compute_stats(const Device& device, const NormForward& args);
 
-// Takes `args.mean` and `args.variance`. Writes the output, copies those two to `args.stats`, and
-// advances the counter, each if it is present.
+// Takes `args.mean` and `args.variance`. Writes the output, copies those two to `args.stats` if
+// that is present, and advances the counter. Does nothing without an output.
 void apply(const Device& device, const NormForward& args);
 
 // Writes the parameters' gradients and, unless it is null, the two rows of `grad_means`.
@@ -24,6 +24,12 @@ void fill_cells(const Device& device, const Cells& cells, const NormProblem& who
 
 // Also writes the parameters' gradients.
 void pool_gradient_sums(const Device& device, const Cells& cells, const NormBackward& whole);
+
+// A norm with groups on small planes needs neither those phases nor a table of cells. Only the
+// sizes decide, so that applying saved statistics repeats forward's bits in any layout.
+bool has_small_planes(const NormProblem& problem);
+void forward_on_small_planes(const Device& device, const NormForward& args);
+void backward_on_small_planes(const Device& device, const NormBackward& args);
 
 // The problem's `mask_bits`, or null without a mask.
 const uint8_t* spread_mask(const Device& device, const NormProblem& problem);

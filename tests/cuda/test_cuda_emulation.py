@@ -1,16 +1,24 @@
 """What the emulator shows of the CUDA kernels beyond their values, and that it catches bugs."""
 
+import re
 import subprocess
 import sys
 
 import pytest
 import torch
 
-from torch_dnnl_norm.functional import batch_norm, local_response_norm
+from torch_dnnl_norm.functional import batch_norm, group_norm, local_response_norm
 
 from support import ROOT, emulation
 from support.emulation import Mutation, emulate
-from support.kernel_calls import EDGE_SHAPES, backward_into, forward_into
+from support.group_checks import check_group_norm
+from support.kernel_calls import (
+    EDGE_SHAPES,
+    GROUP_SHAPES,
+    backward_into,
+    forward_into,
+    launch_every_kernel,
+)
 from support.layer_checks import batch_variance, check_batch_norm, check_lrn
 from support.masking import check_masked
 from support.oracle import LAYOUTS, assert_near, exact
@@ -69,10 +77,12 @@ def check_kernels_that_share_memory():
     for name in ("three channels", "long odd planes"):
         check_batch_norm("cpu", EDGE_SHAPES[name], activation="relu")
     check_masked("cpu", (3, 2, 500))
+    for _ in range(3):  # In some orders of the warps, the one that reads comes last in any case.
+        check_group_norm("cpu", *GROUP_SHAPES["small planes, a team of several warps"])
     check_lrn("cpu", (1, 2, 40, 41), torch.float32, LAYOUTS["planar"], 3, 0.7, 0.75, 2.0, True)
     for _ in range(4):  # In some orders of the warps, the counter is written last in any case.
         rows, running = torch.full((1, 601), 2.0, dtype=torch.float64), torch.zeros(2, 300)
-        torch.ops.dnnl_norm._batch_norm_merge(rows, *running, 0.0, torch.tensor(0), True)
+        torch.ops.dnnl_norm._norm_merge(rows, *running, 0.0, torch.tensor(0), True)
         assert_near(running[0], torch.full((300,), 2.0))
 
 
@@ -140,7 +150,7 @@ def test_resnet_layers_fill_an_h100_in_few_launches(dtype, order):
             backward_into(y, y, x, stats, workspace)
         for phases in (forward, launches[len(forward) :]):
             assert len(phases) <= 3
-            for blocks, threads in (phases[0], phases[-1]):
+            for blocks, threads, _ in (phases[0], phases[-1]):
                 # Two blocks of 256 on each multiprocessor have 32 KB in flight there.
                 assert blocks * threads >= 0.95 * 132 * 512, (channels, side)
 
@@ -151,8 +161,30 @@ def test_grids_are_one_wave_of_the_blocks_that_fit(blocks_each):
     gpu = {"multiprocessors": 132, "resident_threads": 256 * blocks_each, "outermost_blocks": 1}
     with emulate(**gpu) as launches:
         backward_into(y, y, x, *forward_into(y, x))
-    for blocks, _ in (launches[index] for index in (0, 2, 3, 5)):  # The others are merges.
+    for blocks, *_ in (launches[index] for index in (0, 2, 3, 5)):  # The others are merges.
         assert 0.85 * 132 * blocks_each < blocks <= 132 * blocks_each
+
+
+@pytest.mark.parametrize("shape", [(256, 512), (32, 512, 2, 2), (32, 512, 7, 7)], ids=str)
+def test_small_planes_take_few_launches_and_no_more_threads_than_elements(shape):
+    x, weight = torch.empty(shape, requires_grad=True), torch.ones(512, requires_grad=True)
+    with emulate(multiprocessors=132, outermost_blocks=1) as launches:
+        y = group_norm(x, 32, weight, activation="relu")
+        assert len(launches) == 2
+        y.backward(y)
+    assert len(launches) <= 6
+    assert all(launch.blocks * launch.threads <= x.numel() for launch in launches)
+
+
+def test_the_step_of_the_gpu_tests_launches_every_kernel():
+    """The sanitizers and the tests of streams and graphs rely on that."""
+    sources = "".join(path.read_text() for path in KERNELS.rglob("*.*"))
+    every_kernel = set(re.findall(r"__global__[^;{]*?(\w+_kernel)\(", sources))
+    with emulate() as launches:
+        launch_every_kernel(torch.randn(2, 24, 9, 9))
+    names = emulation.kernel_names(emulation.build())
+    assert {names[launch.kernel] for launch in launches} == every_kernel
+    assert len(every_kernel) == sources.count("__global__")
 
 
 def test_inference_is_one_launch():

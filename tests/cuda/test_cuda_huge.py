@@ -55,7 +55,7 @@ def test_many_channels(zeros, shape):
     y[:, -2:] = away_from_kinks(torch.randn_like(z), z, "relu")
     z.relu().backward(exact(y[:, -2:]))
     layer = None, None, None, 1e-5, "relu", 0.0
-    ops._batch_norm_backward_into(y, y, x, stats, workspace, False, [0] * 6, *layer)
+    ops._norm_backward_into(y, y, x, stats, workspace, False, [0] * 6, *layer)
     assert_near(y[:, -2:], stock.grad)
 
 
@@ -72,12 +72,12 @@ def test_many_samples_with_groups(zeros, channels_last):
     stock = exact(x[-1:].normal_(), True)
     z = F.group_norm(stock, 2)
     layer = None, None, None, 1e-5, "relu", 0.0, None, None, 2
-    _, *saved = ops._batch_norm_forward_into(y, x, *[None] * 4, False, True, *layer)
+    _, *saved = ops._norm_forward_into(y, x, *[None] * 4, False, True, *layer)
     assert_near(y[-1:], z.relu())
 
     y[-1:] = away_from_kinks(torch.randn_like(z), z, "relu")
     z.relu().backward(exact(y[-1:]))
-    ops._batch_norm_backward_into(y, y, x, *saved, False, [0] * 6, *layer)
+    ops._norm_backward_into(y, y, x, *saved, False, [0] * 6, *layer)
     assert_near(y[-1:], stock.grad)
 
 

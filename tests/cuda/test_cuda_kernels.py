@@ -1,6 +1,6 @@
 """Inputs on the edges of how the CUDA kernels divide their work, run on every backend.
 
-The sanitizers run this file too, so most of it is small.
+The sanitizers run this file too, so it launches every kernel, and most of it is small.
 """
 
 import pytest
@@ -8,9 +8,18 @@ import torch
 
 from torch_dnnl_norm._core.library import ops
 
-from support.kernel_calls import EDGE_SHAPES, backward_into, forward_into, lrn_into
+from support.group_checks import OPTIONAL, check_group_norm
+from support.kernel_calls import (
+    EDGE_SHAPES,
+    GROUP_SHAPES,
+    backward_into,
+    forward_into,
+    launch_every_kernel,
+    lrn_into,
+)
 from support.layer_checks import batch_variance, check_batch_norm, check_lrn
 from support.marks import each_dtype, each_layout
+from support.masking import check_masked
 from support.oracle import assert_near, channels_last, exact
 
 each_shape = pytest.mark.parametrize("shape", EDGE_SHAPES.values(), ids=EDGE_SHAPES)
@@ -33,12 +42,45 @@ def shifted(x, offset=1):
     return x.new_empty(offset + x.numel()).as_strided(x.shape, x.stride(), offset).copy_(x)
 
 
+@each_layout
+def test_every_kernel_gives_the_same_bits_on_every_run(backend, layout):
+    x = layout(torch.randn(6, 24, 12, 12, device=backend))
+    assert all(map(torch.equal, launch_every_kernel(x), launch_every_kernel(x)))
+
+
 @each_dtype
 @each_shape
 def test_batch_norm(backend, shape, dtype):
     check_batch_norm(backend, shape, dtype, activation="relu")
     check_batch_norm(backend, shape, dtype, activation="hardswish", residual=True)
     check_batch_norm(backend, shape, dtype, activation="leaky_relu", residual=True, training=False)
+
+
+@each_dtype
+@pytest.mark.parametrize(
+    "name", ["odd channels", "short planes, few rows", "planes of half octets"]
+)
+def test_masks(backend, name, dtype):
+    check_masked(backend, EDGE_SHAPES[name], dtype, activation="relu", residual=True)
+    check_masked(backend, EDGE_SHAPES[name], dtype, activation="silu", training=False)
+
+
+@each_layout
+@each_dtype
+@pytest.mark.parametrize("shape,groups", GROUP_SHAPES.values(), ids=GROUP_SHAPES)
+def test_groups(backend, shape, groups, dtype, layout):
+    """PReLU takes the general kernels, as a mask does."""
+    for activation, present in ("relu", OPTIONAL[:2]), ("silu", OPTIONAL), ("prelu", ["residual"]):
+        options = {"activation": activation, "present": present}
+        check_group_norm(backend, shape, groups, dtype, layout, **options)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+def test_merge_of_ranks(backend, dtype):
+    parts = torch.randn(3, 7, 300, dtype=dtype, device=backend)
+    running = torch.zeros(2, 300, dtype=dtype, device=backend)
+    ops._norm_merge(torch.stack([ops._norm_stats(x) for x in parts]), *running, 1.0)
+    assert_near(running, torch.stack(torch.var_mean(exact(parts), (0, 1))[::-1]))
 
 
 @each_shape
@@ -49,7 +91,7 @@ def test_int8(backend, shape):
     z = x * scale.view(-1, *[1] * (x.dim() - 2)) + residual
     for place in (torch.clone, shifted):
         layer = scale, None, place(residual), 0.0, "leaky_relu", 0.5
-        y = ops._batch_norm_forward(place(x), zero, zero + 1, False, *layer)[0]
+        y = ops._norm_forward(place(x), zero, zero + 1, False, *layer)[0]
         assert torch.equal(y, torch.where(z > 0, z, z / 2).round().clamp(-128, 127).to(torch.int8))
 
 

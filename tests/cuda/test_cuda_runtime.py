@@ -3,33 +3,16 @@
 import pytest
 import torch
 
-from torch_dnnl_norm import Algorithm
-from torch_dnnl_norm.functional import batch_norm, local_response_norm
+from torch_dnnl_norm.functional import batch_norm
 
+from support.kernel_calls import launch_every_kernel as step
 from support.marks import each_layout
 
-SHAPE = 16, 24, 30, 30
-
-
-def step(x):
-    """Launches every kind of kernel, forward and backward."""
-    x = x.detach().requires_grad_()
-    weight = torch.ones(x.shape[1], device=x.device, requires_grad=True)
-    running = torch.ones(2, x.shape[1], device=x.device)
-    y = batch_norm(x, *running, weight, None, True, activation="relu")
-    y = local_response_norm(y, 5, 0.5)
-    y = local_response_norm(y, 3, 0.5, algorithm=Algorithm.LRN_WITHIN_CHANNEL)
-    return y.detach(), running, *torch.autograd.grad(y, (x, weight), y.detach())
+SHAPE = 6, 24, 30, 30
 
 
 def assert_same(actual, expected):
     assert all(torch.equal(a.cpu(), e.cpu()) for a, e in zip(actual, expected, strict=True))
-
-
-@each_layout
-def test_same_bits_on_every_run(backend, layout):
-    x = layout(torch.randn(SHAPE, device=backend))
-    assert_same(step(x), step(x))
 
 
 @pytest.mark.gpu

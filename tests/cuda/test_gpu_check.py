@@ -25,7 +25,8 @@ def test_rehearsal(tmp_path):
     *rows, verdict = (tmp_path / "summary.txt").read_text().splitlines()
     assert verdict == "All stages passed."
     assert [row.split()[:2] for row in rows] == [[stage, "passed"] for stage in gpu_check.QUICK]
-    assert re.findall(r"(\d+) passed", "\n".join(rows)) == ["2", "1", "1", "1", "1"]
+    assert re.findall(r"(\d+) passed", "\n".join(rows)) == ["2", "1", "1", "1"]
+    assert len(list(tmp_path.iterdir())) < 8  # On a GPU, build.zip makes eight.
     tables = (tmp_path / "bench.log").read_text()
     assert "BatchNorm + add + ReLU, bfloat16" in tables and "bfloat16 autocast" in tables
     assert "float32" not in tables

@@ -14,6 +14,7 @@ from torch._subclasses import FakeTensorMode
 import torch_dnnl_norm as dn
 from torch_dnnl_norm._batch_norm import layout
 from torch_dnnl_norm._batch_norm.arguments import State
+from torch_dnnl_norm._group_norm import function as group_norm
 
 pytestmark = pytest.mark.skipif(not torch.version.cuda, reason="needs a torch with CUDA")
 # The input's dtype, then that of the weight and bias, if there are any.
@@ -96,6 +97,25 @@ def test_dynamo_traces_the_choice(dtype):
         x = torch.empty_strided((3, 4, 5), (20, 1, 4), dtype=dtype, device="cuda")
         state = state_for(torch.float32)
         assert compiled(x, state).stride() == F.batch_norm(x, *state[:7]).stride()
+
+
+@pytest.mark.parametrize("kernels", [True, False], ids=["kernels", "fallback"])
+def test_group_norm_has_stocks_dtype_under_autocast(kernels, monkeypatch):
+    monkeypatch.setattr(group_norm, "uses_kernels", lambda *tensors: kernels)
+    with FakeTensorMode():
+        x = torch.empty(2, 4, 3, 3, dtype=torch.bfloat16, device="cuda")
+        slopes = x.new_empty(4)
+        torch.set_autocast_enabled("cuda", True)  # Without a GPU, torch.autocast would decline.
+        try:
+            expected = F.group_norm(x, 2)
+            outputs = [
+                dn.functional.group_norm(x, 2, residual=x, activation="silu"),
+                dn.functional.group_norm(x, 2, activation="prelu", negative_slope=slopes),
+            ]
+        finally:
+            torch.set_autocast_enabled("cuda", False)
+        assert [each.dtype for each in outputs] == [expected.dtype] * 2 == [torch.float32] * 2
+        assert dn.functional.group_norm(x, 2).dtype == torch.bfloat16
 
 
 @pytest.mark.gpu

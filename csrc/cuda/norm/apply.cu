@@ -50,8 +50,6 @@ DN_DEVICE void copy_stats(const NormForward& args) {
   }
 }
 
-__global__ void copy_stats_kernel(const NormForward args) { copy_stats(args); }
-
 template <class Walk, bool kResidual, bool kGeneral, class T = typename Walk::Element>
 __global__ void __launch_bounds__(kThreads, kResidentBlocks<T, kGeneral>)
     apply_kernel(const Plan plan, const NormForward args, const Compute<T> slope) {
@@ -112,10 +110,8 @@ void launch_apply(const Device& device, const NormForward& args) {
 }  // namespace
 
 void apply(const Device& device, const NormForward& args) {
-  if (!args.output) {
-    const Grid grid{ceil_div(args.shape.channels, kThreads), kThreads};
-    if (args.stats) device.launch("copy of statistics", copy_stats_kernel, grid, args);
-  } else if (args.dtype == DType::kInt8) {
+  if (!args.output) return;
+  if (args.dtype == DType::kInt8) {
     if (!takes_int8(args.activation))
       throw std::invalid_argument("this activation has no int8 kernel");
     launch_apply<int8_t>(device, args);

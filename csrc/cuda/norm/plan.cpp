@@ -13,9 +13,10 @@ constexpr int kStripWidth = 16;
 // About what a block's start and finish cost, in passes.
 constexpr int kBlockOverhead = 8;
 
-// Columns keep a partial sum per position in a plane, which pays only over many rows.
+// Columns keep a partial sum for each position in a plane, and need a launch to merge them. That
+// pays only over many rows of short planes.
 bool prefers_planes(const Shape& shape) {
-  return shape.inner >= 64 || (shape.inner >= kOctet && shape.outer < 32);
+  return shape.inner >= 32 || (shape.inner >= kOctet && shape.outer < 32);
 }
 
 int64_t lay_out_planes(Plan& plan, int lanes) {
@@ -45,13 +46,13 @@ int64_t lay_out_columns(Plan& plan, int lanes) {
 
 // A last wave of few blocks cannot keep memory busy, so try the splits that just fill 1, 2, ...
 // waves, and take the one that finishes first.
-int choose_passes_per_block(int64_t passes, int64_t groups, int64_t wave) {
+int choose_passes_per_block(int64_t passes, int64_t tracks, int64_t wave) {
   const int64_t fewest_splits = ceil_div(passes, kMostPassesPerBlock);
-  const int64_t fewest_waves = ceil_div(groups * fewest_splits, wave);
+  const int64_t fewest_waves = ceil_div(tracks * fewest_splits, wave);
   int64_t best = 0, best_time = INT64_MAX;
   for (int64_t waves = fewest_waves; waves < fewest_waves + 4; ++waves) {
-    const int64_t each = round_up(ceil_div(passes, waves * wave / groups), kPassesPerStep);
-    const int64_t time = ceil_div(groups * ceil_div(passes, each), wave) * (each + kBlockOverhead);
+    const int64_t each = round_up(ceil_div(passes, waves * wave / tracks), kPassesPerStep);
+    const int64_t time = ceil_div(tracks * ceil_div(passes, each), wave) * (each + kBlockOverhead);
     if (time < best_time) best = each, best_time = time;
   }
   return static_cast<int>(best);
@@ -65,15 +66,15 @@ Plan make_plan(const Shape& shape, int lanes, bool aligned) {
   plan.numel = shape.numel(), plan.per_sample = shape.per_sample();
   plan.aligned = aligned;
   plan.planes = prefers_planes(shape);
-  const int64_t groups = plan.planes ? lay_out_planes(plan, lanes) : lay_out_columns(plan, lanes);
-  if (groups > INT_MAX) throw std::length_error("too many channels for the CUDA kernels");
-  plan.groups = static_cast<unsigned>(groups);
+  const int64_t tracks = plan.planes ? lay_out_planes(plan, lanes) : lay_out_columns(plan, lanes);
+  if (tracks > INT_MAX) throw std::length_error("too many channels for the CUDA kernels");
+  plan.tracks = static_cast<unsigned>(tracks);
   plan.passes = round_up(plan.passes, kPassesPerStep);
   return plan;
 }
 
-void split_groups(Plan& plan, int64_t resident) {
-  plan.passes_per_block = choose_passes_per_block(plan.passes, plan.groups, resident);
+void split_tracks(Plan& plan, int64_t resident) {
+  plan.passes_per_block = choose_passes_per_block(plan.passes, plan.tracks, resident);
   plan.splits = static_cast<unsigned>(ceil_div(plan.passes, plan.passes_per_block));
 }
 

@@ -8,7 +8,7 @@
 //          block has a strip of it, and each thread runs down one column of packs. This serves
 //          channels-last, and planes too short to fill a cache line. Each sample is such a matrix.
 //
-// A channel or a strip is a group. In one pass, a block takes one pack per thread. A group's passes
+// A channel or a strip is a track. In one pass, a block takes one pack per thread. A track's passes
 // are split among enough blocks to fill the GPU.
 #pragma once
 
@@ -31,9 +31,9 @@ struct Plan {
   bool aligned;  // Every tensor can be accessed by packs.
   bool ragged;   // Some packs are cut by the end of a plane, or of the tensor.
   int threads;
-  unsigned groups, splits;
-  unsigned strips;  // Columns: the groups of one sample.
-  int64_t passes;   // Of a whole group.
+  unsigned tracks, splits;
+  unsigned strips;  // Columns: the tracks of one sample.
+  int64_t passes;   // Of a whole track.
   int passes_per_block;
   // Columns: a row's length. Planes: the length of the most octets that touch one plane.
   int64_t width;
@@ -46,6 +46,6 @@ struct Plan {
 Plan make_plan(const Shape& shape, int lanes, bool aligned);
 
 // Sets those two. `resident` is how many of the kernel's blocks the whole GPU holds at once.
-void split_groups(Plan& plan, int64_t resident);
+void split_tracks(Plan& plan, int64_t resident);
 
 }  // namespace dnnl_norm::gpu

@@ -91,7 +91,7 @@ class Reduction {
     if (partials_) {
       partials_[blockIdx.x] = total;
     } else {
-      finish_(walk.group, total);
+      finish_(walk.track, total);
     }
   }
 

@@ -15,7 +15,7 @@ enum class Purpose { kReduce, kWrite };
 struct Spot {
   int64_t index;   // Of its first element.
   int size;        // How many of its lanes to access. With 0, `index` may be out of bounds.
-  unsigned lanes;  // A bit for each lane that belongs to the block's group.
+  unsigned lanes;  // A bit for each lane that belongs to the block's track.
 
   DN_DEVICE bool counts(int lane) const { return lanes & 1u << lane; }
 };
@@ -33,13 +33,13 @@ DN_DEVICE int size_at(int64_t end, int64_t index) {
 template <Purpose kPurpose>
 struct Share {
   static constexpr bool kBackward = kPurpose == Purpose::kWrite;
-  unsigned group, split;
+  unsigned track, split;
   int passes;
   int64_t first_pass;
 
   DN_DEVICE explicit Share(const Plan& plan) {
     const unsigned block = kBackward ? gridDim.x - 1 - blockIdx.x : blockIdx.x;
-    group = block % plan.groups, split = block / plan.groups;
+    track = block % plan.tracks, split = block / plan.tracks;
     const int64_t begin = int64_t{split} * plan.passes_per_block;
     passes = clamp_to(plan.passes - begin, plan.passes_per_block);
     first_pass = kBackward ? begin + passes - 1 : begin;
@@ -72,9 +72,9 @@ class ColumnWalk : public Share<kPurpose> {
 
   // An entry is one of the strip's columns of elements.
   static DN_INLINE int entries(const Plan& plan) { return plan.columns * kLanes<T>; }
-  DN_DEVICE int64_t sample() const { return this->group / plan.strips; }
+  DN_DEVICE int64_t sample() const { return this->track / plan.strips; }
   DN_DEVICE int64_t strip_start() const {
-    return int64_t{this->group % plan.strips} * entries(plan);
+    return int64_t{this->track % plan.strips} * entries(plan);
   }
   DN_DEVICE int first_entry() const { return threadIdx.x % plan.columns * kLanes<T>; }
 
@@ -111,7 +111,7 @@ class PlaneWalk : public Share<kPurpose> {
   DN_DEVICE explicit PlaneWalk(const Plan& plan) : Share<kPurpose>(plan), plan(plan) {
     const int64_t position = (this->first_pass * plan.threads + threadIdx.x) * kLanes<T>;
     const int64_t plane = position / plan.width;
-    start_ = (plane * plan.shape.channels + this->group) * plan.shape.inner;
+    start_ = (plane * plan.shape.channels + this->track) * plan.shape.inner;
     offset_ = position - plane * plan.width;
   }
 
@@ -132,7 +132,7 @@ class PlaneWalk : public Share<kPurpose> {
   static DN_INLINE int entries(const Plan&) { return 2; }
 
   DN_DEVICE int64_t channel(int entry) const {
-    return this->group + entry < plan.groups ? this->group + entry : 0;
+    return this->track + entry < plan.tracks ? this->track + entry : 0;
   }
 
   template <class Item>
@@ -292,8 +292,8 @@ void visit_plan(const Shape& shape, bool aligned, Visit visit) {
 // Completes `plan` for as many blocks of `kernel` as the GPU holds, and returns their grid.
 template <class Kernel>
 Grid fill_gpu(const Device& device, Plan& plan, Kernel kernel, size_t shared_bytes) {
-  split_groups(plan, device.resident_blocks(kernel, plan.threads, shared_bytes));
-  return {int64_t{plan.groups} * plan.splits, plan.threads, shared_bytes};
+  split_tracks(plan, device.resident_blocks(kernel, plan.threads, shared_bytes));
+  return {int64_t{plan.tracks} * plan.splits, plan.threads, shared_bytes};
 }
 
 }  // namespace dnnl_norm::gpu

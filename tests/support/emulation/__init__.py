@@ -33,7 +33,7 @@ SANITIZERS = [
 ]
 RENAME_ENTRY = "-Ddnnl_norm_backend=dnnl_norm_cuda_backend"  # runtime.cpp wraps it.
 LIBRARY_VARIABLE = "DNNL_NORM_EMULATOR"
-_Observer = ctypes.CFUNCTYPE(None, ctypes.c_uint, ctypes.c_uint)
+_Observer = ctypes.CFUNCTYPE(None, ctypes.c_uint, ctypes.c_uint, ctypes.c_void_p)
 
 
 class Mutation(NamedTuple):
@@ -47,6 +47,12 @@ class Mutation(NamedTuple):
     def apply(self, text: str) -> str:
         start = [m.start() for m in re.finditer(re.escape(self.old), text)][self.occurrence]
         return text[:start] + self.new + text[start + len(self.old) :]
+
+
+class Launch(NamedTuple):
+    blocks: int
+    threads: int
+    kernel: int  # Its address. See kernel_names().
 
 
 class Gpu(NamedTuple):
@@ -141,15 +147,26 @@ def sanitizer_environment(library: Path) -> dict[str, str]:
     return {**os.environ, **settings, LIBRARY_VARIABLE: str(library)}
 
 
+def kernel_names(library: Path) -> dict[int, str]:
+    """The name of each kernel, without its template arguments, by its address in this process."""
+    symbols = subprocess.check_output(["nm", "--demangle", "--defined-only", library], text=True)
+    anchor = ctypes.cast(ctypes.CDLL(str(library)).dnnl_norm_emulate, ctypes.c_void_p).value
+    base = anchor - int(re.search(r"(\w+) T dnnl_norm_emulate", symbols)[1], 16)
+    kernels = re.findall(
+        r"^(\w+) [tTW] (?:void )?[\w:]*?(?:\(.*?\)::)?(\w+_kernel)[<(]", symbols, re.M
+    )
+    return {base + int(offset, 16): name for offset, name in kernels}
+
+
 @contextmanager
 def emulate(library: Path | None = None, *, seed: int = 0, **gpu: int) -> Iterator[list]:
-    """Serves CPU tensors from the CUDA kernels, and lists each launch's (blocks, threads).
+    """Serves CPU tensors from the CUDA kernels, and lists their launches.
 
     `seed` decides the order of blocks and threads, and the other keywords are Gpu's.
     """
     library = library or Path(os.environ.get(LIBRARY_VARIABLE) or build())
     launches = []
-    observer = _Observer(lambda *grid: launches.append(grid))
+    observer = _Observer(lambda *launch: launches.append(Launch(*launch)))
     fields = (ctypes.c_int * len(Gpu._fields))(*Gpu(**gpu))
     ctypes.CDLL(str(library)).dnnl_norm_emulate(fields, ctypes.c_uint(seed), observer)
     _library.use_kernels(library)

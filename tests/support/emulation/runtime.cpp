@@ -38,7 +38,7 @@ struct Gpu {
   int multiprocessors, threads_per_block, outermost_blocks, resident_threads, has_code;
 } gpu;
 
-void (*observer)(unsigned blocks, unsigned threads);
+void (*observer)(unsigned blocks, unsigned threads, const void* kernel);
 Stream the_stream;
 std::mutex launching;
 std::minstd_rand order;
@@ -189,7 +189,8 @@ cudaError_t occupancy(int* blocks, int threads) {
   return gpu.has_code ? cudaSuccess : cudaErrorNoKernelImageForDevice;
 }
 
-cudaError_t launch(const cudaLaunchConfig_t& config, void (*thread)(void*), void* closure) {
+cudaError_t launch(const cudaLaunchConfig_t& config, const void* kernel, void (*thread)(void*),
+                   void* closure) {
   const std::lock_guard lock(launching);
   const unsigned blocks = config.gridDim.x, threads = config.blockDim.x;
   if (!gpu.has_code) return cudaErrorNoKernelImageForDevice;
@@ -199,7 +200,7 @@ cudaError_t launch(const cudaLaunchConfig_t& config, void (*thread)(void*), void
       threads > std::min<unsigned>(gpu.threads_per_block, kMostThreads)) {
     return cudaErrorInvalidConfiguration;
   }
-  if (observer) observer(blocks, threads);
+  if (observer) observer(blocks, threads, kernel);
   gridDim = config.gridDim, blockDim = config.blockDim;
   thread_body = thread, thread_closure = closure;
   status = cudaSuccess;
@@ -247,10 +248,11 @@ cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t bytes, cudaMemcpy
 
 DN_EXPORT const dnnl_norm::Backend* dnnl_norm_backend() {
   using dnnl_norm::Backend, emulation::on_the_stream;
-  static constexpr Backend kBackend{on_the_stream<&Backend::norm_forward>,
-                                    on_the_stream<&Backend::norm_backward>,
-                                    on_the_stream<&Backend::merge>, on_the_stream<&Backend::lrn>};
-  static_assert(sizeof(Backend) == 4 * sizeof(void*), "an entry is missing here");
+  static const Backend kBackend{on_the_stream<&Backend::norm_forward>,
+                                on_the_stream<&Backend::norm_backward>,
+                                on_the_stream<&Backend::merge>, on_the_stream<&Backend::lrn>,
+                                dnnl_norm_cuda_backend()->needs_aligned_samples};
+  static_assert(sizeof(Backend) == 5 * sizeof(void*), "an entry is missing here");
   return &kBackend;
 }
 

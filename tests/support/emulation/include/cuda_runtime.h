@@ -46,7 +46,8 @@ extern dim3 threadIdx, blockIdx, blockDim, gridDim;
 
 namespace emulation {
 
-cudaError_t launch(const cudaLaunchConfig_t& config, void (*thread)(void*), void* closure);
+cudaError_t launch(const cudaLaunchConfig_t& config, const void* kernel, void (*thread)(void*),
+                   void* closure);
 cudaError_t occupancy(int* blocks, int threads);
 void barrier(int line);
 uint64_t shuffle_down(unsigned mask, uint64_t value, unsigned distance);
@@ -132,5 +133,6 @@ cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t* config, void (*kernel)(
   static_assert((std::is_trivially_copyable_v<Parameters> && ...));
   auto thread = [&] { kernel(arguments...); };
   return emulation::launch(
-      *config, [](void* closure) { (*static_cast<decltype(thread)*>(closure))(); }, &thread);
+      *config, reinterpret_cast<const void*>(kernel),
+      [](void* closure) { (*static_cast<decltype(thread)*>(closure))(); }, &thread);
 }
