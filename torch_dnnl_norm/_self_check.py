@@ -4,7 +4,6 @@ It looks for a kernel that is broken on some GPU or by some compiler, not for a 
 """
 
 import contextlib
-import math
 import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -13,11 +12,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ._batch_norm import ops
 from ._core.devices import CannotCheckNow
 from ._core.enums import Algorithm
-from ._group_norm.ops import GROUP_NORM
-from ._lrn import ops as lrn_ops
+from ._kinds import BATCH_NORM, LRN, NORM_KINDS, NormKind
 
 SWITCH = "DNNL_NORM_SELF_CHECK"
 # As a fraction of the largest expected value.
@@ -88,7 +85,7 @@ def _waiting_allowed() -> Iterator[None]:
 
 def try_launch(device: torch.device) -> None:
     """Raises if the kernels cannot run on `device` at all."""
-    lrn_ops.PUBLIC.default(torch.zeros(1, 1, 1, dtype=torch.float32, device=device), 1)
+    LRN.operator(torch.zeros(1, 1, 1, dtype=torch.float32, device=device), 1)
 
 
 def compare_with_stock(device: torch.device) -> None:
@@ -111,15 +108,21 @@ def compare_with_stock(device: torch.device) -> None:
                 if dtype == torch.float32:
                     _check_batch_norm(device, x, residual, grad, vectors, "silu", False)
                     _check_masked(device, x + 1, residual[:, 0] > 0, grad, vectors[2:])
-                    _check_groups(device, x[:4, :, :, :4] + 1, grad[:4, :, :, :4], vectors[2:])
-                    for algorithm in Algorithm:
-                        _check_lrn(device, x[:2], grad[:2], algorithm)
+                    for kind in NORM_KINDS:
+                        _check_kind(kind, device, x[:2] + 1, grad[:2], vectors[2:])
+                    _check_lrn_within_channels(device, x[:2], grad[:2])
 
 
 def _copies(tensors: Sequence[Tensor], device: torch.device) -> tuple[list[Tensor], list[Tensor]]:
     """For our kernels, and for stock on the CPU."""
     ours = [tensor.to(device, copy=True) for tensor in tensors]
     return ours, [tensor.to(torch.float64, copy=True) for tensor in tensors]
+
+
+def _leaves(tensors: Sequence[Tensor], device: torch.device) -> tuple[list[Tensor], list[Tensor]]:
+    """The same, as tensors that require grad."""
+    ours, stock = _copies(tensors, device)
+    return [each.requires_grad_() for each in ours], [each.requires_grad_() for each in stock]
 
 
 def _check_batch_norm(
@@ -132,18 +135,21 @@ def _check_batch_norm(
     training: bool,
 ) -> None:
     mean, var, weight, bias = vectors
-    ours, stock = _copies([mean, var.abs() + 0.5, weight, bias, x, residual], device)
-    for tensor in ours[2:] + stock[2:]:
-        tensor.requires_grad_()
-    z = F.batch_norm(stock[4], stock[0], stock[1], stock[2], stock[3], training) + stock[5]
+    our_statistics, stock_statistics = _copies([mean, var.abs() + 0.5], device)
+    ours, stock = _leaves([x, weight, bias, residual], device)
+
+    x, weight, bias, residual = stock
+    mean, var = stock_statistics
+    z = F.batch_norm(x, mean, var, weight, bias, training) + residual
     expected = _ACTIVATIONS[activation](z)
-    settings = training, 0.1, 1e-5, activation, 0.0
-    actual = ops.PUBLIC.default(ours[4], *ours[:4], *settings, ours[5])
+    x, weight, bias, residual = ours
+    settings = {"training": training, "activation": activation, "residual": residual}
+    actual = BATCH_NORM.operator(x, *our_statistics, weight, bias, **settings)
     grad = grad * (z.abs() > 1e-3)  # Rounding may put the others on either side of the kink.
     _compare(
         f"BatchNorm in {x.dtype}",
-        [actual, *ours[:2], *_gradients(actual, ours[2:], grad)],
-        [expected, *stock[:2], *_gradients(expected, stock[2:], grad)],
+        [actual, *our_statistics, *_gradients(actual, ours, grad)],
+        [expected, *stock_statistics, *_gradients(expected, stock, grad)],
     )
 
 
@@ -153,12 +159,10 @@ def _check_masked(
     def packed(tensor: Tensor) -> Tensor:
         return tensor.movedim(1, -1)[mask]
 
-    ours, stock = _copies([x, *parameters], device)
-    for tensor in ours + stock:
-        tensor.requires_grad_()
+    ours, stock = _leaves([x, *parameters], device)
     expected = F.silu(F.batch_norm(packed(stock[0]), None, None, stock[1], stock[2], True))
     settings = {"training": True, "activation": "silu", "mask": mask.to(device)}
-    actual = ops.PUBLIC.default(ours[0], None, None, *ours[1:], **settings)
+    actual = BATCH_NORM.operator(ours[0], None, None, *ours[1:], **settings)
     _compare(
         f"masked BatchNorm in {x.dtype}",
         [packed(actual.cpu()), *_gradients(actual, ours, grad)],
@@ -166,29 +170,37 @@ def _check_masked(
     )
 
 
-def _check_groups(device: torch.device, x: Tensor, grad: Tensor, parameters: Tensor) -> None:
-    ours, stock = _copies([x, *parameters, x[:, :, :1, :1]], device)
-    for tensor in ours + stock:
-        tensor.requires_grad_()
-    count = math.gcd(x.shape[1], 5)
-    expected = F.silu(F.group_norm(stock[0], count, stock[1], stock[2]) * stock[3])
-    settings = {"activation": "silu", "sample_scale": ours[3]}
-    actual = GROUP_NORM.default(ours[0], count, *ours[1:3], **settings)
+def _check_kind(
+    kind: NormKind, device: torch.device, x: Tensor, grad: Tensor, parameters: Tensor
+) -> None:
+    """With all that the kind takes of a weight, a bias, a scale and SiLU."""
+    tensors = {"input": x, "weight": parameters[0], "bias": parameters[1]}
+    tensors = {name: each for name, each in tensors.items() if name in kind.defaults}
+    if kind.takes_modulation:
+        tensors["sample_scale"] = x[:, :, :1, :1]
+    ours, stock = (
+        dict(zip(tensors, leaves, strict=True)) for leaves in _leaves([*tensors.values()], device)
+    )
+    settings = kind.example(x.shape[1])
+    expected = kind.function(**{n: t for n, t in stock.items() if n in kind.defaults}, **settings)
+    if kind.takes_modulation:
+        expected = expected * stock["sample_scale"]
+    if kind.takes_epilogue:
+        expected, settings = F.silu(expected), {**settings, "activation": "silu"}
+    actual = kind.operator(**ours, **settings)
     _compare(
-        f"GroupNorm in {x.dtype}",
-        [actual, *_gradients(actual, ours, grad)],
-        [expected, *_gradients(expected, stock, grad)],
+        f"{kind.name} in {x.dtype}",
+        [actual, *_gradients(actual, [*ours.values()], grad)],
+        [expected, *_gradients(expected, [*stock.values()], grad)],
     )
 
 
-def _check_lrn(device: torch.device, x: Tensor, grad: Tensor, algorithm: Algorithm) -> None:
-    (ours,), (stock,) = _copies([x], device)
-    actual = lrn_ops.PUBLIC.default(ours.requires_grad_(), 3, 0.5, 0.75, 1.0, int(algorithm))
-    stock.requires_grad_()
-    if algorithm == Algorithm.LRN_ACROSS_CHANNELS:
-        expected = F.local_response_norm(stock, 3, 0.5)
-    else:
-        expected = stock / (1 + 0.5 * F.avg_pool2d(stock * stock, 3, 1, 1)) ** 0.75
+def _check_lrn_within_channels(device: torch.device, x: Tensor, grad: Tensor) -> None:
+    """Stock has no function for it."""
+    (ours,), (stock,) = _leaves([x], device)
+    window = 3, 0.5, 0.75, 1.0, int(Algorithm.LRN_WITHIN_CHANNEL)
+    actual = LRN.operator(ours, *window)
+    expected = stock / (1 + 0.5 * F.avg_pool2d(stock * stock, 3, 1, 1)) ** 0.75
     _compare(
         f"LRN in {x.dtype}",
         [actual, *_gradients(actual, [ours], grad)],

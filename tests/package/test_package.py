@@ -116,6 +116,20 @@ def test_examples(script, options, expected, tmp_path):
     assert re.search(expected, result.stdout), result.stdout
 
 
+def test_the_lora_example():
+    pytest.importorskip("peft")
+    try:
+        pytest.importorskip("huggingface_hub").hf_hub_download(
+            "distilbert/distilgpt2", "config.json"
+        )
+    except OSError as error:
+        pytest.skip(f"cannot download the model: {error}")
+    result = python("examples/finetune_lora.py", "--steps", 2, "--tokens", 64)
+    assert result.returncode == 0, result.stderr
+    expected = r"(?s)stock: losses ([\d. ]+)\n.*recompute: losses \1\n.* MiB \(0\..*the same bits"
+    assert re.search(expected, result.stdout), result.stdout
+
+
 @pytest.mark.parametrize("document", DOCUMENTS, ids=lambda path: path.name)
 def test_code_samples_run(document, tmp_path, monkeypatch):
     """A page's samples run in order, as one program."""

@@ -24,6 +24,7 @@ LAYERS = [
     ["_core", "_lib"],
     ["_norm"],
     ["_batch_norm", "_group_norm", "_lrn", "_overlay"],
+    ["_kinds"],
     ["functional", "primitives", "_sync", "_statistics", "_recompute", "_self_check"],
     ["_convert", "_backend"],
     ["_benchmark"],
@@ -88,7 +89,7 @@ def test_one_file_names_torchs_private_api_and_one_each_operator():
     ours = our_own_names()
     for module, tree in TREES.items():
         foreign = set(private_names_in(tree)) - ours
-        if module.endswith(("_norm.ops", "_lrn.ops")):
+        if module.endswith(("_norm.ops", "_lrn.ops", "_recompute.compact")):
             foreign = {name for name in foreign if not hasattr(dn._core.library.ops, name)}
         assert bool(foreign) == (module == torch_private.__name__), f"{module} names {foreign}"
 

@@ -24,14 +24,20 @@ class Spelling(NamedTuple):
     """
 
     callee: Callable[..., Tensor] | str
-    defaults: Mapping[str, Any] = {}  # The parameters after the input, in order.
-    required: Mapping[str, Any] = {}  # The values that some of them must have.
+    defaults: Mapping[str, object] = {}  # The parameters after the input, in order.
+    required: Mapping[str, object] = {}  # The values that some of them must have.
+
+    @property
+    def in_place(self) -> bool:
+        return _ends_in_underscore(self.callee)
 
 
 class Row(NamedTuple):
     stock_form: StockForm
     gated: bool  # One bit per element decides the gradient. Otherwise backward needs `z`.
     spellings: tuple[Spelling, ...]
+    # For one that is not gated: stock's in-place form, if its backward needs only its result.
+    from_result: Callable[[Tensor], Tensor] | None
 
 
 class Recognized(NamedTuple):
@@ -43,11 +49,16 @@ class Recognized(NamedTuple):
 ROWS: dict[Activation, Row] = {}
 
 
-def _row(name: Activation, *spellings: Spelling, gated: bool) -> Callable[[StockForm], StockForm]:
+def _row(
+    name: Activation,
+    *spellings: Spelling,
+    gated: bool,
+    from_result: Callable[[Tensor], Tensor] | None = None,
+) -> Callable[[StockForm], StockForm]:
     """Adds a row for the function below it, which must be TorchScript."""
 
     def add(stock_form: StockForm) -> StockForm:
-        ROWS[name] = Row(stock_form, gated, spellings)
+        ROWS[name] = Row(stock_form, gated, spellings, from_result)
         return stock_form
 
     return add
@@ -121,7 +132,11 @@ _ALPHA = {"alpha": 1.0}
 
 
 @_row(
-    "elu", Spelling(F.elu, _ALPHA | _INPLACE, _ALPHA), Spelling(F.elu_, _ALPHA, _ALPHA), gated=False
+    "elu",
+    Spelling(F.elu, _ALPHA | _INPLACE, _ALPHA),
+    Spelling(F.elu_, _ALPHA, _ALPHA),
+    gated=False,
+    from_result=F.elu_,
 )
 def _elu(z: Tensor, slope: float | Tensor) -> Tensor:
     return F.elu(z)
@@ -138,6 +153,7 @@ def _prelu(z: Tensor, slope: float | Tensor) -> Tensor:
 
 ACTIVATIONS = (None, *get_args(Activation))
 GATED = tuple(name for name, row in ROWS.items() if row.gated)
+FROM_RESULT = {name: row.from_result for name, row in ROWS.items() if row.from_result}
 SPELLINGS = tuple((name, spelling) for name, row in ROWS.items() for spelling in row.spellings)
 
 
@@ -175,7 +191,7 @@ def match(
     return Recognized(activation, slope, in_place)
 
 
-def recognize(callee: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Recognized | None:
+def recognize(callee: object, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Recognized | None:
     """The activation that a function, or the method of that name, computes from its input."""
     found = (match(name, each, args, kwargs) for name, each in SPELLINGS if each.callee == callee)
     return next(filter(None, found), None)
@@ -187,7 +203,9 @@ def _none(z: Tensor, activation: str | None, slope: float | Tensor) -> Tensor:
     return z
 
 
-def _trying_first(row_name: str, stock_form: StockForm, rest: Callable[..., Tensor]) -> Any:
+def _trying_first(
+    row_name: str, stock_form: StockForm, rest: Callable[..., Tensor]
+) -> Callable[..., Tensor]:
     # TorchScript can follow a chain of functions, but cannot look one up in a table.
     def activate(
         z: Tensor, activation: str | None, slope: float | Tensor, name: str = row_name

@@ -21,7 +21,7 @@ class Addition(NamedTuple):
     in_place: bool  # It writes to `left`.
 
 
-def addition(callee: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Addition | None:
+def addition(callee: object, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Addition | None:
     """The terms, if this call is a plain sum of two."""
     if callee not in ADDS or len(args) + len(kwargs) != 2:
         return None

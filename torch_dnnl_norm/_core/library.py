@@ -6,6 +6,7 @@ import importlib.util
 import sys
 from collections.abc import Callable
 from pathlib import Path
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import torch
@@ -81,13 +82,22 @@ def _use_cuda_kernels() -> str | None:
     return None
 
 
+@functools.cache
+def load_extension(name: str) -> ModuleType | None:
+    """A module in csrc/python. A build without Python's headers has none."""
+    if not hasattr(_operators, f"PyInit_{name}"):
+        return None
+    spec = importlib.util.spec_from_file_location(f"{__package__}._native.{name}", _operators._name)
+    assert spec is not None and spec.loader is not None
+    spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
+    return module
+
+
 def load_short_cut(name: str, *first: Any) -> Callable[..., Any]:
-    """A function in csrc/python. A build without Python's headers lacks it, and declines all."""
-    if not hasattr(_operators, "PyInit_eager"):
+    """A function of the module `eager`. Where that is missing, it declines every call."""
+    if (module := load_extension("eager")) is None:
         return lambda *arguments: None
-    spec = importlib.util.spec_from_file_location(f"{__package__}.eager", _operators._name)
-    assert spec is not None
-    return functools.partial(getattr(importlib.util.module_from_spec(spec), name), *first)
+    return functools.partial(getattr(module, name), *first)
 
 
 def info() -> Info:

@@ -3,18 +3,21 @@
 Each is looked up on first use, so a torch that lacks one loses only the feature that needs it.
 """
 
+import contextlib
 import functools
 import inspect
 import pkgutil
 import types
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, TypeVar
 
 import torch
 from torch import Tensor, nn
 from torch.autograd import forward_ad
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
+
+Overload: TypeAlias = torch._ops.OpOverload[..., Any]  # Such as `torch.ops.aten.add.Tensor`.
 
 DYNAMO = "torch._dynamo"
 
@@ -39,18 +42,20 @@ _NAMES = {
     "is_dense": ("torch:ops.aten.is_non_overlapping_and_dense.default", "recompute"),
     "aot_config": ("torch._functorch.config", "recompute"),
     "tracing_context": ("torch._guards:TracingContext.try_get", "recompute"),
-    "proxy_mode": ("torch.fx.experimental.proxy_tensor:get_proxy_mode", "recompute"),
-    "has_storage": ("torch._C:_has_storage", "recompute"),
     "is_profiling": ("torch._C:_autograd._profiler_enabled", "benchmark"),
     "traceable_assert": ("torch:_assert", "torch.fx"),
     "assert_async": ("torch:_assert_async", "SyncBatchNorm"),
     "distributed_world": ("torch.distributed.distributed_c10d:_world", "SyncBatchNorm"),
-    "group_named": ("torch.distributed.distributed_c10d:_resolve_process_group", "SyncBatchNorm"),
+    "process_group_named": (
+        "torch.distributed.distributed_c10d:_resolve_process_group",
+        "SyncBatchNorm",
+    ),
     "functional_collectives": ("torch:ops._c10d_functional", "SyncBatchNorm"),
     "FakeTensor": ("torch._subclasses:FakeTensor", "the compile backend"),
     "Inductor": ("torch:_TorchCompileInductorWrapper", "the compile backend"),
     "inductor_config": ("torch._inductor.config", "the compile backend"),
 }
+OUTPUT_GRAPH = "torch._dynamo.output_graph"
 BACKEND_REGISTRY = "torch._dynamo.backends.registry"
 INDUCTOR_EXTENSIONS = "torch._inductor.codegen.common"
 
@@ -82,14 +87,28 @@ else:
     BatchNormBase, InstanceNormBase = nn.BatchNorm1d.__base__, nn.InstanceNorm1d.__base__
 
 
+def never_compiled_alone(function: _Function, nor_callees: bool = True) -> _Function:
+    """Dynamo starts no graph in `function`. It may still trace into it."""
+    frames = torch._C._dynamo.eval_frame
+    skip, usual = frames._FrameAction.SKIP, frames._FrameAction.DEFAULT
+    strategy = frames._FrameExecStrategy(skip, skip if nor_callees else usual)
+    frames.set_code_exec_strategy(function.__code__, strategy)
+    return function
+
+
 def constant_when_traced(function: _Function) -> _Function:
     """``torch.compiler.assume_constant_result``, which would import Dynamo."""
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
-    return function
+    return never_compiled_alone(function)  # After a graph break, it has nothing to compile.
 
 
 def check_input_rank(layer: BatchNormBase | InstanceNormBase, input: Tensor) -> None:
     layer._check_input_dim(input)
+
+
+CHECK_RANK = "_check_input_dim"
+# The module of the wrappers through which F.max_pool2d and its like pick a function by a flag.
+DISPATCHED_ON_A_FLAG = "torch._jit_internal"
 
 
 def unbatched_rank(layer: InstanceNormBase) -> int:
@@ -98,11 +117,6 @@ def unbatched_rank(layer: InstanceNormBase) -> int:
 
 # What stock InstanceNorm's forward calls, and a subclass may override.
 INSTANCE_NORM_STEPS = "_apply_instance_norm", "_handle_no_batch_input"
-
-
-def version_of(tensor: Tensor) -> int:
-    """How often autograd has seen `tensor` changed in place."""
-    return tensor._version
 
 
 CALL, REPLICATE = "_call_impl", "_replicate_for_data_parallel"
@@ -130,6 +144,7 @@ def is_hooked(module: nn.Module) -> bool:
         raise _missing(str(error.name), "convert") from error
 
 
+@never_compiled_alone
 def has_old_style_hooks(module: nn.Module) -> bool:
     """Whether `register_backward_hook` has put one on it. That sees its last autograd node."""
     is_hooked = module._backward_hooks or _EVERYWHERE._global_backward_hooks
@@ -141,8 +156,8 @@ def call_methods(cls: type[nn.Module]) -> tuple[object, object]:
     return cls.__call__, cls._call_impl
 
 
-BUFFERS = "_buffers"
-TABLES = "_parameters", BUFFERS, "_modules"  # Where `__getattr__` looks, in order.
+BUFFERS, CHILDREN = "_buffers", "_modules"
+TABLES = "_parameters", BUFFERS, CHILDREN  # Where `__getattr__` looks, in order.
 CONVOLVE = "_conv_forward"
 
 
@@ -192,33 +207,81 @@ def base_of(tensor: Tensor) -> Tensor:
     return tensor if tensor._base is None else tensor._base
 
 
-def tensors_on(storage: torch.UntypedStorage) -> int:
-    """How many tensors and views share `storage`."""
-    return torch._C._storage_Use_Count(storage._cdata) - 1
+# The calls in Dynamo's graph that give a tensor other memory. All but the first are `x.data = y`.
+STORAGE_SETTERS = "set_", "set_data", "_set_data", "shallow_copy_data_"
 
 
 def argument_names(overload: Any) -> list[str]:
     return [argument.name for argument in overload._schema.arguments]
 
 
-def written_arguments(function: Any) -> list[int | str] | None:
-    """The places and names of those that an operator writes. None for any other function."""
-    if isinstance(function, torch._ops.OpOverloadPacket):
-        schemas = list(function._schemas.values())
-    elif isinstance(function, torch._ops.OpOverload):
-        schemas = [function._schema]
-    else:
-        return None
-    arguments = (each for schema in schemas for each in enumerate(schema.arguments))
-    written = [(i, a) for i, a in arguments if a.alias_info and a.alias_info.is_write]
-    return [place for index, argument in written for place in (index, argument.name)]
+def only_calls_other_operators(overload: Overload) -> bool:
+    """Whether autograd, on the CPU and on CUDA, sees only the operators that it is written in."""
+    has_kernel = functools.partial(torch._C._dispatch_has_kernel_for_dispatch_key, overload.name())
+    return has_kernel("CompositeImplicitAutograd") and not (has_kernel("CPU") or has_kernel("CUDA"))
 
 
-@constant_when_traced
-def traces_a_subgraph() -> bool:
-    """Whether Dynamo is within a higher-order operator, such as a checkpoint."""
-    translator = torch._dynamo.symbolic_convert.InstructionTranslator.current_tx()
-    return translator.output.current_tracer.parent is not None
+def declared_writes(overload: Overload) -> list[str]:
+    """The names of the arguments that its schema says it writes to."""
+    arguments = overload._schema.arguments
+    return [each.name for each in arguments if each.alias_info and each.alias_info.is_write]
+
+
+def around_each_backend_call(
+    output_graph: types.ModuleType,
+    context: Callable[[], contextlib.AbstractContextManager[object]],
+    guarded: Callable[[], object],
+) -> None:
+    """Has Dynamo compile each graph that records gradients within `context()`.
+
+    Dynamo then reuses that graph only while `guarded()` gives the same constant. `guarded` must be
+    a global of its module. Dynamo has no hook that can add a guard, so this wraps its method.
+    """
+    call_backend = getattr(output_graph.OutputGraph, "call_user_compiler", None)
+    if call_backend is None:
+        return  # Compiled code then keeps what stock keeps.
+
+    @functools.wraps(call_backend)
+    def call_within_context(output: Any, *args: Any, **kwargs: Any) -> Any:
+        if output.export or not torch.is_grad_enabled():
+            return call_backend(output, *args, **kwargs)
+        sources, guards = torch._dynamo.source, torch._dynamo.guards
+        module = output.root_tx.import_source(guarded.__module__)
+        result = sources.CallFunctionNoArgsSource(sources.AttrSource(module, guarded.__name__))
+        guards.install_guard(result.make_guard(guards.GuardBuilder.CONSTANT_MATCH))
+        with context():
+            return call_backend(output, *args, **kwargs)
+
+    output_graph.OutputGraph.call_user_compiler = call_within_context
+
+
+class ProfiledCall(NamedTuple):
+    name: str
+    shapes: list[list[int]]  # Of its tensor arguments.
+
+
+class Allocation(NamedTuple):
+    time: int  # In nanoseconds, as the profiler counts them.
+    address: int
+    size: int  # Negative for a release.
+    callers: list[ProfiledCall]  # From the outermost one in.
+
+
+def profiled_allocations(profile: Any) -> list[Allocation]:
+    """What a finished profiler saw the allocators do, in order."""
+    kinds, found = torch._C._profiler._EventType, []
+    pending: list[tuple[Any, list[ProfiledCall]]]
+    pending = [(event, []) for event in profile.kineto_results.experimental_event_tree()]
+    while pending:
+        event, callers = pending.pop()
+        if event.tag == kinds.Allocation:
+            fields = event.extra_fields
+            found.append(Allocation(event.start_time_ns, fields.ptr, fields.alloc_size, callers))
+        elif event.tag == kinds.TorchOp:
+            shapes = [each.sizes for each in event.extra_fields.inputs if hasattr(each, "sizes")]
+            callers = [*callers, ProfiledCall(event.name, shapes)]
+        pending += [(child, callers) for child in event.children]
+    return sorted(found, key=lambda allocation: allocation.time)
 
 
 def in_forward_mode_ad() -> bool:
@@ -236,23 +299,9 @@ def add_to_cache_keys(extensions: object, name: str, version: str) -> None:
     getattr(extensions, "custom_backend_codegen_configs", {})[name] = settings
 
 
-def never_compiled_alone(function: _Function, nor_callees: bool = True) -> _Function:
-    """Dynamo starts no graph in `function`. It may still trace into it."""
-    frames = torch._C._dynamo.eval_frame
-    skip, usual = frames._FrameAction.SKIP, frames._FrameAction.DEFAULT
-    strategy = frames._FrameExecStrategy(skip, skip if nor_callees else usual)
-    frames.set_code_exec_strategy(function.__code__, strategy)
-    return function
-
-
 def never_traced(function: _Function) -> _Function:
     """``torch.compiler.disable``, but it imports Dynamo only when `function` is called."""
     if hasattr(torch, "_disable_dynamo"):
         return torch._disable_dynamo(function)  # type: ignore[return-value]
     missing = functools.wraps(function)(lambda *_: _find("torch:_disable_dynamo", "recompute"))
     return missing  # type: ignore[return-value]
-
-
-def hide_from_checkpointing(pack: Any, outer_hooks: Any) -> None:
-    """Has selective checkpointing look past the hook `pack` for the user's own hooks."""
-    pack._checkpoint_internal, pack._user_hooks = True, outer_hooks

@@ -8,13 +8,16 @@ from collections.abc import Callable
 from types import CodeType, FunctionType, MethodType
 from typing import Any
 
+from torch import nn
+
+from .._core.interpreter_tricks import keep_whole
 from .._core.torch_private import never_compiled_alone
 
 _Function = Callable[..., Any]
 
 
 class _OfFunction(str):
-    """For what every class has of its own: an instance gets the function's instead."""
+    """A class's `__module__` or `__doc__`. Read from a Method, it gives the original function's."""
 
     def __set_name__(self, cls: type, name: str) -> None:
         self.name = name
@@ -24,11 +27,11 @@ class _OfFunction(str):
 
 
 class Method(functools.partial[Any]):
-    """Calls `function` with the module. To `inspect`, it is the class's method as it is now.
+    """Calls `function` with the module as its first argument, as a bound method would.
 
-    It has no `__wrapped__`, which tools follow in order to remove what they take for a wrapper.
-    Dynamo takes it for ``partial(function, module)``: for any other callable, it would compile
-    anew for each module.
+    Its name, signature and source are those of the method that it stands in for. It has no
+    `__wrapped__`, since tools follow that to remove what they take for a wrapper. It is a partial
+    because Dynamo looks into one: any other callable would be compiled anew for each module.
     """
 
     __slots__ = ("name", "owner")
@@ -36,15 +39,16 @@ class Method(functools.partial[Any]):
     __class__ = property(lambda self: MethodType)  # type: ignore[assignment]
 
     def __new__(cls, function: _Function, owner: Any, name: str | None = None) -> Any:
-        if name is None:  # As WeakMethod binds a method anew, by its type.
+        if name is None:  # WeakMethod binds a method again with ``type(method)(function, self)``.
             return MethodType(function, owner)
         self: Any = super().__new__(cls, function)
         self.owner, self.name = owner, name
+        keep_whole(self)
         return self
 
     @property
     @never_compiled_alone
-    def args(self) -> tuple[Any, ...]:  # type: ignore[override]
+    def args(self) -> tuple[nn.Module]:  # type: ignore[override]
         return (self.owner.module(),)
 
     @functools.partial(never_compiled_alone, nor_callees=False)
@@ -53,7 +57,7 @@ class Method(functools.partial[Any]):
 
     @property
     @never_compiled_alone
-    def __self__(self) -> Any:
+    def __self__(self) -> nn.Module:
         return self.owner.module()
 
     @property
@@ -68,6 +72,7 @@ class Method(functools.partial[Any]):
         return relays[self.func]
 
     def _written(self) -> Any:
+        """The method that the module's class has now."""
         return getattr(type(self.owner.module()), self.name, self.func)
 
     @never_compiled_alone
@@ -93,8 +98,8 @@ _RELAYED: dict[int, tuple[CodeType, _Function]] = {}
 
 
 def _relay(function: _Function, written: FunctionType) -> FunctionType:
-    """`function`, with the name, signature, source and globals of `written`."""
-    # On one line, which becomes that of the `def`.
+    """A function that calls `function`, with the name, signature and source of `written`."""
+    # A lambda fits on one line, so a traceback through it shows the `def` line of `written`.
     plain: Any = lambda self, /, *args, **kwargs: function(self, *args, **kwargs)  # noqa: E731
     source = getattr(inspect.unwrap(written), "__code__", written.__code__)
     place = {name: getattr(source, name) for name in ("co_name", "co_filename", "co_firstlineno")}
@@ -108,5 +113,5 @@ def _relay(function: _Function, written: FunctionType) -> FunctionType:
 
 
 def relayed(function: FunctionType) -> _Function:
-    """What `function` calls, if it is the `__func__` of a Method. Otherwise itself."""
+    """The function that `function` calls, if it is a Method's `__func__`. Otherwise itself."""
     return _RELAYED.get(id(function.__code__), (None, function))[1]

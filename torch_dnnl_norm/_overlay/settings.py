@@ -1,4 +1,4 @@
-"""What a module is set to do, and how copies and pickles keep that."""
+"""A module's settings, and how copies and pickles keep them. See NOTE [Overlays]."""
 
 import abc
 import copyreg
@@ -17,7 +17,8 @@ from .methods import Method, relayed
 
 _Setting = TypeVar("_Setting", bound="Setting")
 
-# Modules whose pickles must not name this package. A portable module lists its own as it is saved.
+# Modules whose pickles must not name this package. When a portable module is pickled, it first adds
+# itself and all its submodules.
 IN_PORTABLE_PICKLES: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
@@ -32,35 +33,41 @@ class Reduced(NamedTuple):
 class Setting(abc.ABC):
     """An immutable value, of which a module has at most one of each kind."""
 
-    key: ClassVar[str]  # Its name among the module's attributes.
-    portable = False
+    key: ClassVar[str]  # The hidden attribute of the module that holds the setting.
+    portable = False  # Whether the module's pickles must load without this package.
 
     @classmethod
-    def of(cls: type[_Setting], module: Any) -> _Setting | None:
-        if is_dynamo_compiling():  # It lists a `__dict__`, and so would miss what is hidden.
+    @torch_private.never_compiled_alone
+    def of(cls: type[_Setting], module: nn.Module) -> _Setting | None:
+        """The module's setting of this kind."""
+        if is_dynamo_compiling():  # Dynamo reads a `__dict__` by listing it, which omits settings.
             return getattr(module, cls.key, None)
         return module.__dict__.get(cls.key)
 
     @abc.abstractmethod
     def attributes(self, module: nn.Module) -> dict[str, Any]:
-        """What the module gets for it. Each function becomes a method."""
+        """The attributes that this setting gives `module`. Each function becomes a Method."""
 
     @abc.abstractmethod
     def stored(self, module: nn.Module, reduced: Reduced) -> Reduced:
         """`reduced`, changed so that the loaded module has this setting."""
 
     def stored_portably(self, module: nn.Module, reduced: Reduced) -> Reduced:
-        """As much of that as can be done without naming this package."""
+        """As `stored`, as far as that can be done without naming this package."""
         return reduced
+
+    def loaded(self, module: nn.Module) -> None:  # noqa: B027
+        """Called once pickle has filled `module`."""
 
 
 def settings_of(module: nn.Module) -> list[Setting]:
     hidden = getattr(vars(module), "hidden", {})
-    # A conversion comes first, since it replaces what the others wrap in a pickle.
+    # Sorting by key puts a conversion first. Its `stored` replaces `make`, and the others wrap it.
     return [hidden[name] for name in sorted(hidden) if isinstance(hidden[name], Setting)]
 
 
-def change_setting(module: nn.Module, kind: Any, setting: Setting | None) -> None:
+def change_setting(module: nn.Module, kind: type[Setting], setting: Setting | None) -> None:
+    """Replaces the module's setting of this kind. None removes it."""
     if setting is not None or kind.of(module) is not None:
         others = [each for each in settings_of(module) if each.key != kind.key]
         _apply(module, others if setting is None else [*others, setting])
@@ -71,7 +78,7 @@ def copy_settings(module: nn.Module, duplicate: nn.Module) -> None:
 
 
 def _apply(module: nn.Module, settings: list[Setting]) -> None:
-    """An attribute that the program has set on the module stays in charge."""
+    """Gives `module` exactly these settings. Attributes that the program has set on it stay."""
     attributes = vars(module)
     if not settings:
         if isinstance(attributes, Attributes):
@@ -86,7 +93,7 @@ def _apply(module: nn.Module, settings: list[Setting]) -> None:
         del attributes[name]
     before, attributes.hidden = attributes.hidden, {}
     for name, value in wanted.items():
-        if callable(value):  # The same one as before, which a tool may hold, to put it back.
+        if callable(value):  # Reuse the Method: a tool may have saved it, to restore it later.
             is_same = getattr(before.get(name), "func", None) is value
             value = before[name] if is_same else Method(value, attributes.owner, name)
         attributes.hidden[name] = value
@@ -104,7 +111,7 @@ def has_foreign(module: nn.Module, name: str) -> bool:
     return not (type(found) is Method and found.name == name and found.__self__ is module)
 
 
-def _reduce(module: nn.Module, protocol: Any) -> Any:
+def _reduce(module: nn.Module, protocol: int) -> tuple[Any, ...]:
     settings = settings_of(module)
     usual: Any = type(module).__reduce_ex__(module, max(protocol, 2))
     reduced, rest = Reduced(*usual[:3]), usual[3:]
@@ -119,7 +126,8 @@ def _reduce(module: nn.Module, protocol: Any) -> Any:
     if protocol < 2 or reduced.make is not copyreg.__newobj__:  # type: ignore[attr-defined]
         return object.__new__, reduced.arguments[:1], reduced.state, *rest
 
-    # Pickle writes a function of this name as an instruction of its own. Only copy.copy calls it.
+    # For a function of this name, pickle writes its NEWOBJ opcode and no reference to us. But
+    # copy.copy really calls it, so a shallow copy keeps the settings.
     def __newobj__(cls: type) -> nn.Module:
         duplicate = object.__new__(type(module))
         copy_settings(module, duplicate)
@@ -132,6 +140,8 @@ def _set_state(module: nn.Module, state: Any) -> None:
     settings = settings_of(module)
     type(module).__setstate__(module, state)
     _apply(module, settings)  # The class may have replaced its whole `__dict__`.
+    for setting in settings:
+        setting.loaded(module)
 
 
 def _deep_copy(module: nn.Module, memo: dict[int, Any]) -> nn.Module:

@@ -4,17 +4,21 @@ Every forward, compiler and exporter already knows what that mode means.
 """
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor, nn
 
 from .._batch_norm.state import FROZEN_PARAMETERS, is_frozen
 from .._core import other_tools, torch_private
+from .._core.interpreter_tricks import is_called_by
 from .._overlay import Reduced, change_setting
 from .replacements import StatisticsSetting
 
-# The mode that the layer would be in, and whether that is just its parent's.
+# A frozen layer has a pair under this name, for `unfreeze`: the mode that it would be in if it were
+# not frozen, and whether it got that mode from its parent. Pickles hold the pair.
 _MODE = "_frozen_mode"
+_PASSES_MODE_TO_CHILDREN = nn.Module.train.__code__
 
 
 class Freezing(StatisticsSetting):
@@ -29,7 +33,7 @@ class Freezing(StatisticsSetting):
         }
 
     def stored(self, module: nn.Module, reduced: Reduced) -> Reduced:
-        return Reduced(rebuild_frozen, reduced[:2], reduced.state)
+        return Reduced(rebuild_frozen, (reduced.make, reduced.arguments), reduced.state)
 
     def stored_portably(self, module: nn.Module, reduced: Reduced) -> Reduced:
         state = {name: value for name, value in reduced.state.items() if name != _MODE}
@@ -42,13 +46,13 @@ class Freezing(StatisticsSetting):
 
 def _train(layer: nn.Module, mode: bool = True) -> nn.Module:
     type(layer).train(layer, mode)
-    is_from_parent = other_tools.calling_tool(("train",), 2) is not None
+    is_from_parent = is_called_by(_PASSES_MODE_TO_CHILDREN)
     vars(layer).update({_MODE: (layer.training, is_from_parent), "training": False})
     return layer
 
 
 def _keep_statistics(layer: nn.Module) -> None:
-    """Weight averaging resets every BatchNorm, and expects to estimate its statistics anew."""
+    """Takes the place of `reset_running_stats`, which weight averaging calls on every BatchNorm."""
 
 
 def _register_buffer(
@@ -59,7 +63,7 @@ def _register_buffer(
 
 
 def keep_mode(layer: nn.Module) -> None:
-    """Trainers also assign modes, without calling `train`."""
+    """Puts a frozen layer back in eval mode, since trainers also assign `training` directly."""
     if layer.training and is_frozen(layer):
         layer.training = False
 
@@ -70,11 +74,12 @@ def call_frozen(layer: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def _stock_stand_ins(layer: nn.Module) -> dict[str, Any]:
-    """The nearest that stock functions come. They can pass the mode on, or return the layer."""
+    """Attributes that keep a layer frozen and use only stock functions, for a portable pickle."""
     stand_ins: dict[str, Any] = {"reset_running_stats": type(None)}
     if children := dict(layer.named_children()):
         return stand_ins | {"train": functools.partial(nn.Module.train, nn.ModuleDict(children))}
-    # Stock's `train` sets the mode and then asks for the children, which sets it back.
+    # Stock's `train` sets the mode and then iterates over `children()`. This iterator yields
+    # nothing, and sets `training` back to False as it runs.
     none = functools.partial(filter, functools.partial(setattr, layer, "training"), [False])
     return stand_ins | {"children": none}
 
@@ -107,19 +112,19 @@ def unfreeze_layer(layer: nn.Module, parents_mode: bool | None) -> None:
 
 
 def _own_parameters(layer: nn.Module) -> list[tuple[str, nn.Parameter]]:
-    """Not those of a child, such as timm's activation."""
+    """The layer's parameters, without those of a child such as the activation in timm's norms."""
     named = layer.named_parameters()
     return [(n, p) for n, p in named if "." not in n or n.startswith("parametrizations.")]
 
 
-def rebuild_frozen(make: Any, arguments: tuple[Any, ...]) -> nn.Module:
+def rebuild_frozen(make: Callable[..., nn.Module], arguments: tuple[Any, ...]) -> nn.Module:
     """An empty frozen layer for pickle to fill."""
     change_setting(layer := make(*arguments), Freezing, Freezing())
     return layer
 
 
 class StayInEval:
-    """What version 2 of the pickle format has for a frozen layer's `train`."""
+    """Loads a frozen layer from a pickle of version 2, where this was the layer's `train`."""
 
     def __setstate__(self, own: dict[str, Any]) -> None:
         layer = own["layer"]

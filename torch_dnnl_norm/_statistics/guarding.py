@@ -1,9 +1,11 @@
 """Guards the running statistics of any BatchNorm layer, by undoing what should not count.
 
-The guard wraps each call of the layer. Hooks would do, but they could pass nothing to each other
-within a compiled checkpoint.
+The guard copies the statistics before each call of the layer, and afterwards puts back those that
+should not have changed. It wraps the call itself. A pair of hooks would have to pass the copies
+from one to the other, which Dynamo does not allow within a checkpoint.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -21,11 +23,11 @@ _NAMES = "running_mean", "running_var", _COUNTER
 
 
 def _is_rerun(like: Tensor) -> Tensor:
-    """Both kinds of checkpointing rerun forward from within a backward pass."""
+    """Whether a checkpoint is rerunning forward. Both kinds do so within a backward pass."""
     return like.new_full((), torch_private.current_backward_pass() != -1, dtype=torch.bool)
 
 
-# As an operator, it is asked each time that a compiled graph runs, which may be in a checkpoint.
+# A compiled graph would keep the answer from when it was traced. As an operator, it is asked anew.
 _LIBRARY = torch.library.Library("dnnl_norm_guard", "FRAGMENT")
 _LIBRARY.define("is_rerun(Tensor like) -> Tensor", tags=[torch.Tag.cudagraph_unsafe])
 _LIBRARY.impl("is_rerun", _is_rerun, "CompositeExplicitAutograd")
@@ -34,7 +36,7 @@ _LIBRARY.impl("is_rerun", _is_rerun, "CompositeExplicitAutograd")
 class Snapshot:
     """A layer's running statistics and counter, from before a call."""
 
-    def __init__(self, layer: Any) -> None:
+    def __init__(self, layer: nn.Module) -> None:
         self.buffers = {name: t for name in _NAMES if (t := getattr(layer, name)) is not None}
         self.before = {name: buffer.clone() for name, buffer in self.buffers.items()}
         self.is_cumulative = layer.momentum is None
@@ -49,7 +51,7 @@ class Snapshot:
             rerun = _is_rerun(mean)
         spoiled = (mean - mean != var - var) | rerun  # Each side is 0 if finite, and else NaN.
         uncounted = rerun
-        if self.is_cumulative:  # The one counter sets every channel's next share.
+        if self.is_cumulative:  # One counter weighs the next batch in every channel, so undo all.
             spoiled = uncounted = spoiled.any()
         # Stock saves the buffers for backward, so their versions must not change.
         is_traced = is_transformed()
@@ -61,7 +63,7 @@ class Snapshot:
             (torch_private.unversioned(buffer) if is_traced else buffer.data).copy_(kept)
 
 
-def updates_statistics(layer: Any) -> bool:
+def updates_statistics(layer: nn.Module) -> bool:
     return layer.training and layer.running_mean is not None and layer.running_var is not None
 
 
@@ -72,7 +74,7 @@ class Guard(StatisticsSetting):
         return super().attributes(module) | {torch_private.CALL: call_guarded}
 
     def stored(self, module: nn.Module, reduced: Reduced) -> Reduced:
-        return Reduced(rebuild_guarded, reduced[:2], reduced.state)
+        return Reduced(rebuild_guarded, (reduced.make, reduced.arguments), reduced.state)
 
     def carry_over(self, layer: nn.Module, replacement: nn.Module) -> None:
         change_setting(replacement, Guard, self)
@@ -90,7 +92,7 @@ def call_guarded(layer: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         snapshot.undo_what_does_not_count()
 
 
-def rebuild_guarded(make: Any, arguments: tuple[Any, ...]) -> nn.Module:
+def rebuild_guarded(make: Callable[..., nn.Module], arguments: tuple[Any, ...]) -> nn.Module:
     """An empty guarded layer for pickle to fill."""
     change_setting(layer := make(*arguments), Guard, Guard())
     return layer

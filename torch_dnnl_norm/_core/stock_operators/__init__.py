@@ -1,0 +1,1 @@
+"""What stock PyTorch's operators do, for the converter, the compile backend and `recompute`."""
