@@ -8,6 +8,8 @@
 #include <atomic>
 #include <exception>
 
+#include "ops/torch_private.h"
+
 namespace dnnl_norm {
 namespace {
 
@@ -39,7 +41,7 @@ DeviceContext::DeviceContext(c10::Device where)
     guard_.reset_device(where);
     device = where.index();
     // Through c10, so that this library does not link against torch's CUDA libraries.
-    stream = c10::impl::getDeviceGuardImpl(c10::kCUDA)->getStream(where).native_handle();
+    stream = torch_private::current_cuda_stream(where);
   } else if (!at::in_parallel_region()) {
     threads = at::get_num_threads();
   }

@@ -3,6 +3,7 @@
 
 #include "common/norm.h"
 #include "ops/checks.h"
+#include "ops/torch_private.h"
 
 namespace dnnl_norm {
 
@@ -42,7 +43,7 @@ inline ChannelVector parameter_vector(const Tensor& tensor, const char* name) {
 
 // Tells autograd of a change in place, and ends any copy-on-write sharing.
 inline void begin_writing(const Tensor& tensor) {
-  tensor.unsafeGetTensorImpl()->bump_version();
+  torch_private::advance_version(tensor);
   tensor.mutable_data_ptr();
 }
 

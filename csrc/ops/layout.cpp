@@ -4,6 +4,7 @@
 
 #include "ops/allocation.h"
 #include "ops/checks.h"
+#include "ops/torch_private.h"
 
 namespace dnnl_norm {
 
@@ -18,7 +19,7 @@ Layout::Layout(const Tensor& tensor)
 // A size that depends on data is taken to be more than 1.
 bool Layout::is_dense(const Tensor& tensor) const {
   const auto is_known = [](const c10::SymInt& n) { return !n.is_heap_allocated() || n.has_hint(); };
-  if (!tensor.unsafeGetTensorImpl()->has_symbolic_sizes_strides() ||
+  if (!torch_private::has_symbolic_shape(tensor) ||
       (std::all_of(sizes_.begin(), sizes_.end(), is_known) &&
        std::all_of(strides_.begin(), strides_.end(), is_known))) {
     return tensor.is_non_overlapping_and_dense();

@@ -21,7 +21,7 @@ inline std::string define(torch::Library& library, const std::string& schema, Us
   return schema.substr(0, schema.find('('));
 }
 
-enum class Derivative { kNone, kInAutogradFile };
+enum class Derivative { kNone, kRegisteredApart };
 
 // An operator that runs on the kernel libraries. Without a derivative, backward through it raises.
 template <class Function>

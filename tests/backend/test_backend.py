@@ -307,7 +307,7 @@ def statistics_in_one_tensor(m, x):
     ("function", "expected"),
     [
         (sums_into_the_residual, [ADD]),
-        (bias_changes_afterwards, [PLAIN]),
+        (bias_changes_afterwards, [("hardswish", False)]),
         (statistics_are_read_in_between, [PLAIN]),
         (transposed_in_place, [RELU]),
         (pooled_with_indices, [PLAIN]),
@@ -465,8 +465,8 @@ def test_inductor_runs_our_kernels_without_copies(layout, device):
     with torch.backends.cudnn.flags(allow_tf32=False):
         actual, (forward, backward) = run_and_get_code(step, ours, x)
         assert_close(actual, step(stock, x))
-    updates = re.findall(r"= torch\.ops\.dnnl_norm\._batch_norm_update\.default\((.*)\)", forward)
-    assert len(updates) == backward.count("= torch.ops.dnnl_norm._batch_norm_backward.") == 2
+    updates = re.findall(r"= torch\.ops\.dnnl_norm\._norm_update\.default\((.*)\)", forward)
+    assert len(updates) == backward.count("= torch.ops.dnnl_norm._norm_backward.") == 2
     convolved = re.findall(r"(\w+) = extern_kernels\.convolution\(", forward)
     for arguments, output in zip(updates, convolved, strict=True):
         input, mean, var = arguments.split(", ")[:3]
@@ -485,7 +485,7 @@ def test_inductor_takes_options():
         ours = torch.compile(model, backend="dnnl_norm", options={"size_asserts": False})
         y, (code,) = run_and_get_code(ours, x)
         assert_close(y, model(x))
-        assert "_batch_norm_forward" in code and "assert_size_stride(arg" not in code
+        assert "_norm_forward" in code and "assert_size_stride(arg" not in code
 
 
 def test_freezing_still_folds_batch_norm():

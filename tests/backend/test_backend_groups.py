@@ -6,11 +6,14 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
+import torch_dnnl_norm as dn
 from torch_dnnl_norm import _backend
 
 from support.compiling import rewritten
+from support.model_checks import fused_calls, randomize
 
 
 class Block(nn.Module):
@@ -121,3 +124,29 @@ def test_a_parameter_that_changes_after_a_scaled_norm(name, activation):
     leaves = [torch.randn(2, 4, side, side, requires_grad=True) for side in (3, 1)]
     expected, actual = gradients(lambda m: m), gradients(lambda m: rewritten(m, []))
     torch.testing.assert_close(actual, expected, atol=1e-4, rtol=1e-4)
+
+
+class Modulated(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm = nn.GroupNorm(2, 4)
+
+    def forward(self, x, scale, shift):
+        return F.silu(self.norm(x) * scale + shift)
+
+
+@pytest.mark.parametrize("dynamic", [False, True], ids=["static", "dynamic"])
+@pytest.mark.parametrize(
+    ("shape", "fuses"),
+    [((3, 4, 1, 1), True), ((1, 4, 1, 1), True), ((4, 1, 1), True), ((3, 1, 1, 1), False)],
+    ids=str,
+)
+def test_it_takes_the_scales_and_shifts_that_convert_takes(shape, fuses, dynamic):
+    stock, calls = randomize(Modulated()), []
+    expected = [("silu" if fuses else None, False)]
+    inputs = [torch.randn(each, requires_grad=True) for each in ((3, 4, 5, 5), shape, shape)]
+    assert fused_calls(dn.convert(copy.deepcopy(stock)), *inputs) == expected
+    torch.compiler.reset()
+    outputs = [model(*inputs) for model in (rewritten(stock, calls, dynamic=dynamic), stock)]
+    assert set(calls) == set(expected)  # With dynamic shapes, Dynamo may start again.
+    assert_close(*((y, torch.autograd.grad(y.sin().sum(), inputs)) for y in outputs))

@@ -9,6 +9,8 @@ import os
 import pytest
 import torch
 
+import torch_dnnl_norm as dn
+
 from support import programs
 from support.compiling import rewritten
 
@@ -24,6 +26,21 @@ def test_programs_fuse_and_keep_their_meaning(first, tmp_path):
     assert sum(map(bool, calls)) >= BATCH * 3 // 4
     assert sum(any(activation for activation, _ in each) for each in calls) >= BATCH // 4
     assert any(has_residual for each in calls for _, has_residual in each)
+
+
+@pytest.mark.parametrize("first", range(0, COUNT // 3, BATCH))
+@pytest.mark.parametrize("converts", [False, True], ids=["backend", "converted"])
+def test_programs_may_overwrite_what_stock_does_not_save(converts, first, tmp_path):
+    compiler = functools.partial(torch.compile, backend="aot_eager")
+
+    def wrap(model):
+        return compiler(dn.convert(model)) if converts else rewritten(model, [], fullgraph=False)
+
+    judged = 0
+    for number in range(first, first + BATCH // 2):
+        source = programs.generate(number, programs.STATEMENTS | programs.FOR_OVERWRITING)
+        judged += programs.check_overwriting(number, source, tmp_path, wrap, compiler)
+    assert judged >= BATCH // 4
 
 
 def check_program(number, calls, folder):

@@ -228,6 +228,25 @@ def test_activations_over_their_whole_range(backend, activation, dtype):
     assert (exact(x.grad) - stock_x.grad).abs().max() <= roundings * rounding
 
 
+def silu_error_in_ulps(x):
+    zero = torch.zeros(1, device=x.device)
+    y = batch_norm(x.view(1, 1, -1), zero, zero + 1, eps=0.0, activation="silu").flatten()
+    expected, limits = F.silu(exact(x)), torch.finfo(x.dtype)
+    last_place = expected.abs().clamp(min=limits.tiny).log2().floor().exp2() * limits.eps
+    return ((exact(y) - expected).abs() / last_place).max().item()
+
+
+def test_silu_in_float32_is_within_its_documented_ulps(backend):
+    x = torch.cat([torch.linspace(-87, 20, 20_000), 3 * torch.randn(20_000)]).to(backend)
+    assert silu_error_in_ulps(x) <= (4 if backend == "cuda" else 2.5)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_silu_of_every_16_bit_value_is_within_its_documented_ulps(backend, dtype):
+    x = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(dtype)
+    assert silu_error_in_ulps(x[x.isfinite() & (x > -87)].to(backend)) <= 0.51
+
+
 @each_layout
 def test_nan_stays_in_its_channel(backend, layout):
     x = torch.randn(4, 3, 5, 5, device=backend)

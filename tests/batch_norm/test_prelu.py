@@ -118,7 +118,8 @@ def test_recompute_drops_the_output_and_keeps_the_bits(backend):
     x, slope = (torch.randn(s, device=backend, requires_grad=True) for s in ((3, 4, 40), ()))
 
     def run():
-        y = batch_norm(x, None, None, training=True, activation="prelu", negative_slope=slope)
+        h = x.cumsum(0)  # An input that is older than the block would have to be copied.
+        y = batch_norm(h, None, None, training=True, activation="prelu", negative_slope=slope)
         return y.sin().sum(), torch.multiprocessing.reductions.StorageWeakRef(y.untyped_storage())
 
     plain, kept = run()

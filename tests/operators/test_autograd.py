@@ -190,7 +190,7 @@ def test_running_statistics_may_change_before_backward(device):
     [
         lambda x, *running: batch_norm(x, *running, training=True),
         lambda x, *running: batch_norm(x.detach() + 1, *running, training=True, inplace=True),
-        lambda x, *running: torch.ops.dnnl_norm._batch_norm_merge(
+        lambda x, *running: torch.ops.dnnl_norm._norm_merge(
             torch.full((2, 7), 3.0, dtype=torch.float64, device=x.device), *running, 0.1
         ),
     ],

@@ -51,18 +51,18 @@ def test_opcheck_private_operators(device):
     mean, var, weight = (torch.rand(3, device=device) for _ in range(3))
     layer = weight, None, None, 1e-5, "relu", 0.0
     masked_prelu = weight, None, None, 1e-5, "prelu", 0.0, var[:1].clone(), x[:, 0] > 0
-    _, stats, workspace = ops._batch_norm_forward(x, None, None, True, *layer)
+    _, stats, workspace = ops._norm_forward(x, None, None, True, *layer)
     saved, wanted = (dy, x, stats, workspace, False), [True, True, False, True, False, True]
     counting = 0.1, torch.tensor(3, device=device), True
     for operator, arguments in [
-        (ops._batch_norm_forward, (x, None, None, True, *layer)),
-        (ops._batch_norm_update, (x, mean, var, 0.1, True, *masked_prelu)),
-        (ops._batch_norm_forward_into, (out, x, mean, var, None, None, False, False, *layer)),
-        (ops._batch_norm_forward_into, (None, x, mean, var, *counting, True, *layer)),
-        (ops._batch_norm_stats, (x,)),
-        (ops._batch_norm_apply, (x, stats, *layer)),
-        (ops._batch_norm_backward, (*saved, [True] * 6, [], None, None, *masked_prelu)),
-        (ops._batch_norm_backward_into, (out, *saved, wanted, *layer)),
+        (ops._norm_forward, (x, None, None, True, *layer)),
+        (ops._norm_update, (x, mean, var, 0.1, True, *masked_prelu)),
+        (ops._norm_forward_into, (out, x, mean, var, None, None, False, False, *layer)),
+        (ops._norm_forward_into, (None, x, mean, var, *counting, True, *layer)),
+        (ops._norm_stats, (x,)),
+        (ops._norm_apply, (x, stats, *layer)),
+        (ops._norm_backward, (*saved, [True] * 6, [], None, None, *masked_prelu)),
+        (ops._norm_backward_into, (out, *saved, wanted, *layer)),
         (ops._lrn_forward, (x, 3)),
         (ops._lrn_backward, (dy, x, 3)),
         (ops._lrn_into, (out, dy, x, 3)),
@@ -91,7 +91,7 @@ def test_schema_of_the_eager_operator(inplace):
     )
     with torch.inference_mode():  # Otherwise it is decomposed before the check sees it.
         torch.library.opcheck(ops._batch_norm_eager, arguments, test_utils="test_schema")
-    output, _ = ops._batch_norm_eager(*arguments)
+    output = ops._batch_norm_eager(*arguments)
     assert output is None if inplace else output.data_ptr() != x.data_ptr()
 
 
@@ -222,8 +222,8 @@ def test_backward_through_a_traced_graph(device, training, tracks, traced_with_g
 def test_statistics_that_were_given_are_not_silently_constant():
     x, layer = torch.randn(4, 3, requires_grad=True), (None, None, None, 1e-5, None, 0.0)
     with pytest.raises(RuntimeError, match="not differentiable"):
-        ops._batch_norm_forward(x, x.mean(0), x.var(0), False, *layer)
-    y, _ = ops._batch_norm_apply(x, ops._batch_norm_stats(x.detach())[1:].view(2, 3), *layer)
+        ops._norm_forward(x, x.mean(0), x.var(0), False, *layer)
+    y, _ = ops._norm_apply(x, ops._norm_stats(x.detach())[1:].view(2, 3), *layer)
     with pytest.raises(RuntimeError, match="not implemented"):
         y.sum().backward()
 

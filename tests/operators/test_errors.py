@@ -129,6 +129,6 @@ def test_a_foreign_workspace_for_one_element_is_refused():
     workspace, wanted = torch.full((9,), 255, dtype=torch.uint8), [True] + [False] * 5
     transform = None, None, None, 0.1, "relu", 0.0, None, None, 0
     with pytest.raises(ValueError, match="no order of the axes"):
-        torch.ops.dnnl_norm._batch_norm_backward(
+        torch.ops.dnnl_norm._norm_backward(
             x, x, stats, workspace, True, wanted, [], None, None, *transform
         )

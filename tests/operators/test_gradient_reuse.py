@@ -18,7 +18,7 @@ def overwrites(expected):
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         yield
     names = [event.name for event in profile.events()]
-    assert names.count("dnnl_norm::_batch_norm_backward_into") == expected
+    assert names.count("dnnl_norm::_norm_backward_into") == expected
 
 
 @each_layout

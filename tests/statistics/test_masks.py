@@ -223,7 +223,7 @@ def test_only_the_kernels_touch_full_size_tensors_and_nothing_reads_a_value():
     with LargestResults() as seen:
         torch.autograd.grad(layer(x, x.detach(), mask=mask), [x, layer.weight], grad)
     large = {name for name, size in seen.sizes.items() if size >= mask.numel()}
-    assert large == {"dnnl_norm::_batch_norm_update", "dnnl_norm::_batch_norm_backward"}
+    assert large == {"dnnl_norm::_norm_update", "dnnl_norm::_norm_backward"}
     assert "aten::_local_scalar_dense" not in seen.sizes
 
 
@@ -320,7 +320,7 @@ def test_recompute_drops_the_output_and_keeps_the_bits(backend, training, layout
     mask = random_mask(x.shape).to(backend)
 
     def run():
-        y = layer(x, mask=mask)
+        y = layer(x.cumsum(0), mask=mask)  # A block would have to copy an input that is older.
         return y.sin().sum(), torch.multiprocessing.reductions.StorageWeakRef(y.untyped_storage())
 
     plain, kept = run()

@@ -15,9 +15,9 @@ import torch_dnnl_norm  # noqa: F401 (registers the operators)
 
 from support import oracle
 
-OPERATORS = sorted(
-    name.split("::")[1] for name in torch._C._dispatch_get_all_op_names() if "dnnl_norm::" in name
-)
+_NAMES = [n.split("::")[1] for n in torch._C._dispatch_get_all_op_names() if "dnnl_norm::" in n]
+# One takes no tensor, and tests/recompute/test_compact.py has the bad calls of those that pack.
+OPERATORS = sorted(name for name in _NAMES if name != "_norm_keeping" and "pack_" not in name)
 FULL_SIZE = {"input", "residual", "output", "grad_output", "grad_input", "result"}
 SLOT, SLOTS = 1024, 13
 NONSENSE = {
@@ -85,7 +85,7 @@ class Arguments:
         }
         offsets = iter(range(SLOT, SLOT * SLOTS, SLOT))
         for argument in getattr(torch.ops.dnnl_norm, name).default._schema.arguments:
-            key, kind = argument.name, str(argument.type)
+            key, kind = "input" if name == "_copy" else argument.name, str(argument.type)
             if "Tensor" in kind:
                 keep = (
                     with_stats if key.endswith(("mean", "var", "variance")) else rng.random() < 0.7
@@ -205,9 +205,9 @@ def expected_forward(name, a, returned):
     centered = (x - mean.view(-1, *[1] * (x.dim() - 2))) * counts
     variance = channel_sums(centered**2) / max(count, 1)
     row = torch.cat([x.new_tensor([count]), mean, variance])
-    if name == "_batch_norm_stats":
+    if name == "_norm_stats":
         return [row], {}
-    if name == "_batch_norm_apply":
+    if name == "_norm_apply":
         return [activate(a, layer_terms(a, x, *a["stats"])[2]).where(counts, 0)], {}
     keys = ("mean", "variance") if "mean" in a else ("running_mean", "running_var")
     if a[keys[0]] is not None and not a.get("training", a.get("momentum") is not None):
@@ -324,6 +324,10 @@ def expected_answer(name, a, returned):
     return [], {}
 
 
+def expected_copy(name, a, returned):
+    return [a["input"]], {}
+
+
 def expected_lrn(name, a, returned):
     x, within = a["input"].requires_grad_(), a["algorithm"] == 0xBFF
     size, alpha = (1, 0.0) if a["size"] > 100 else (a["size"], a["alpha"])
@@ -359,7 +363,9 @@ def run_call(name, call, source):
         by_argument = {"size": expected_lrn, "rows": expected_merge, "workspace": expected_backward}
         by_argument["sample_scale"] = expected_groups
         reference = next((by_argument[key] for key in call if key in by_argument), expected_forward)
-        if name.endswith("_accepts"):
+        if name == "_copy":
+            reference = expected_copy
+        elif name.endswith("_accepts"):
             reference, before, accepted = expected_answer, call, returned[0].numel() == 1
         values, written = reference(name, before, returned)
         for index, (actual, expected) in enumerate(zip(returned, values, strict=False)):

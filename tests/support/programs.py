@@ -9,6 +9,7 @@ To add kinds, pass `STATEMENTS | {function: weight}` to `generate`.
 """
 
 import contextlib
+import copy
 import hashlib
 import importlib.util
 import random
@@ -18,6 +19,7 @@ from dataclasses import dataclass, field
 
 import torch
 
+from support import overwriting
 from support.model_checks import randomize
 
 SHAPE = (2, 4, 3, 3)
@@ -355,6 +357,23 @@ def block(w):
     w.focus = outer
 
 
+def learned_block(w):
+    """A norm whose scale, residual or slopes may need a gradient when its own input needs none."""
+
+    def learned():
+        return Value(f"{w.member('table', 'nn.Embedding(2, 36)')}.weight.view{SHAPE}").saved()
+
+    result = normalized(w, w.one_of(w.pick(), w.variables[0], learned()))
+    if w.chance(0.3):
+        result = modulated(w, result, learned())
+    if w.chance(0.5):
+        result = added(w, result, learned())
+    if w.chance(0.4):
+        w.assign(Value(f"{w.member('act', w.one_of('nn.PReLU()', 'nn.PReLU(4)'))}({result})"))
+    else:
+        w.assign(activated(w, result, in_place=w.chance(0.5)))
+
+
 def grad_mode(w):
     with w.suite(f"with torch.{w.one_of('no_grad()', 'no_grad()', 'enable_grad()')}:"):
         w.one_of(norm, add, activation, one_line_block, untracked_write)(w)
@@ -371,6 +390,7 @@ SIMPLE_STATEMENTS = {
     **{grad_mode: 1, layer_mode: 0.5},
 }
 STATEMENTS = SIMPLE_STATEMENTS | {block: 6}
+FOR_OVERWRITING = {learned_block: 25}  # To add to those, for `check_overwriting`.
 
 
 def generate(seed, statements=STATEMENTS):
@@ -438,9 +458,54 @@ def run(model, call=None, *, mode=torch.enable_grad, layout=torch.contiguous_for
     return outcome
 
 
-def agree(got, wanted):
+def check_overwriting(seed, source, folder, wrap, compiler=None):
+    """Holds `wrap(model)` to stock's gradients, after all that stock has not saved is overwritten.
+
+    The seed chooses what needs a gradient, and the route of the writes. `compiler` is how stock is
+    compiled, if `wrap` compiles. Returns whether the program could be judged: stock itself must
+    run it, must not corrupt its own gradients, and must give the same ones when compiled.
+    """
+    if compiler is not None:
+        torch.compiler.reset()
+    rng, original = random.Random(seed), build(source, folder)
+    share = rng.choice([0.0, 0.3, 0.7, 1.0])
+    for parameter in original.train(rng.random() < 0.7).parameters():
+        parameter.requires_grad_(rng.random() < share)
+    trains_input, route = rng.random() < 0.4, rng.choice(list(overwriting.ROUTES))
+
+    def forward(wrap=lambda model: model):
+        model = copy.deepcopy(original)
+        leaf = (2 * torch.randn(SHAPE, dtype=torch.float64)).requires_grad_(trains_input)
+        x = leaf.clone()
+        return overwriting.step_of(model, wrap(model)(x), x=x, leaf=leaf)
+
+    def on_copies():
+        with torch.autograd.graph.saved_tensors_hooks(lambda t: t.detach().clone(), lambda t: t):
+            return forward()
+
+    also = [] if compiler is None else [lambda: forward(compiler)]
+    try:
+        plain, *others = map(overwriting.gradients, (forward, on_copies, *also))
+    except (RuntimeError, ValueError, AssertionError, NameError):  # Stock cannot run it.
+        return False
+    if not all(agree(each[name], plain[name]) for each in others for name in plain):
+        return False
+
+    def compare(actual, expected):
+        assert agree(actual, expected, 1e-6), f"off by {(actual - expected).abs().max():.3g}"
+
+    try:
+        overwriting.check(
+            forward, lambda: forward(wrap), also=also, routes=[route], compare=compare
+        )
+    except AssertionError as error:
+        raise AssertionError(f"{error}, in\n\n# Seed {seed}\n{source}") from error
+    return True
+
+
+def agree(got, wanted, relative=1e-8):
     # A norm of a constant channel multiplies rounding errors by 1 / sqrt(eps).
-    tolerance = 1e-8 * max(1.0, wanted.double().nan_to_num().abs().max().item())
+    tolerance = relative * max(1.0, wanted.double().nan_to_num().abs().max().item())
     return torch.allclose(got.double(), wanted.double(), 0, tolerance, equal_nan=True)
 
 

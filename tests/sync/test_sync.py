@@ -190,7 +190,7 @@ def test_merge_kernel_has_the_bits_of_the_reference(backend, counts, counted, dt
     rows[:, 1:301] += 1e4
     running, counter = torch.rand(300, 2).to(dtype), torch.tensor(6, device=backend)
     ours = running.to(backend, copy=True)
-    *actual, accepted = torch.ops.dnnl_norm._batch_norm_merge(
+    *actual, accepted = torch.ops.dnnl_norm._norm_merge(
         rows.to(backend), *ours.T, 0.3, counter, cumulative
     )
     expected = reference.merge(rows)

@@ -1,16 +1,47 @@
 """``torch.compile(model, backend="dnnl_norm")``: our operators first, then Inductor.
 
-A rewrite needs proof that it keeps the program's meaning, from what `effects` knows of each node.
+NOTE [The compile backend]
+
+Dynamo hands a backend an FX graph of the calls that the program made, before autograd has seen
+them. Each node carries an example: a fake tensor with the sizes, strides and storage of its result.
+We rewrite that graph, and pass it on to Inductor. For a residual block, this
+
+    y = torch.conv2d(x, w)
+    z = F.batch_norm(y, mean, var, weight, bias, True, 0.1, 1e-5)
+    z += x
+    return F.relu(z)
+
+becomes
+
+    y = torch.conv2d(x.to(memory_format=torch.channels_last), w)
+    z = dnnl_norm.batch_norm(y, mean, var, weight, bias, True, 0.1, 1e-5, "relu", 0.01, x, None)
+    return z.clone(memory_format=torch.contiguous_format)
+
+The graph still has the program's views, writes in place and changes of mode. So each rewrite needs
+proof that it keeps the program's meaning, and without proof the calls stay as they are.
+
+1. `effects` says what each node may write to. Two nodes are aliases if their examples share a
+   storage. A call that it does not know may write to all that it is given, and change any mode.
+2. Some examples are wrong. `effects.distrust_reshaped` marks those of tensors that change shape in
+   place, and `examples` corrects the strides that Dynamo records after a stock GroupNorm.
+3. `norm_calls` finds each stock norm that our operator accepts. From there `fusion` follows the one
+   reader of each result, through a scale, a shift, adds and an activation. The fused call runs
+   where the last add or product was, so the norm may run later than it was written. Above, nothing
+   may write to `y` or read `mean` between the norm and the add.
+4. The fused call's backward may read tensors that stock's would not: with SiLU in place of ReLU
+   above, it would read `x`. `fusion` takes such a step only if no one may overwrite that tensor.
+5. Inductor would run the convolutions channels-last, and copy around each operator of ours. So
+   `layout` makes that choice first, in the graph, and restores the strides where they could show.
+6. Inductor compiles the rest. It calls our operators as they are, forward and backward.
 """
 
 from collections.abc import Callable, Iterator, Sequence
 
 import torch
-from torch.fx import Graph, GraphModule
+from torch.fx import GraphModule
 
 from .._core import library, routing, torch_private
-from .._recompute import MARKER
-from . import effects, nodes, registration
+from . import effects, nodes, norm_calls, registration
 from .examples import correct_group_norms
 from .fusion import fuse
 from .layout import inductor_options, pool_channels_last, prefer_channels_last
@@ -32,7 +63,7 @@ def backend(
     with config.patch(inductor.config):
         # Freezing folds BatchNorm into the convolution before it, which no kernel can beat.
         if not (config.freezing and not torch.is_grad_enabled()):
-            # With fallback_random, dropout must draw eager mode's mask, which follows the layout.
+            # fallback_random promises eager mode's dropout masks, and those depend on the layout.
             rewrite(module, config.layout_optimization and not config.fallback_random)
     inductor.config = inductor_options(module.graph) | inductor.config
     return inductor(module, example_inputs)
@@ -52,9 +83,8 @@ def rewrite(module: GraphModule, choose_layout: bool = True) -> None:
     if not correct_group_norms(module):
         return
     for part in dict.fromkeys(_regions(module)):
-        _gather_markers(part.graph)
         fuse(part.graph)
-        if not any(map(nodes.is_ours, part.graph.nodes)):
+        if not any(map(norm_calls.is_ours, part.graph.nodes)):
             continue
         if choose_layout and part is module:
             prefer_channels_last(part.graph)
@@ -63,18 +93,8 @@ def rewrite(module: GraphModule, choose_layout: bool = True) -> None:
         part.recompile()
 
 
-def _gather_markers(graph: Graph) -> None:
-    """One at the start says all that a recompute block's do, and comes between no two calls."""
-    markers = graph.find_nodes(op="call_function", target=MARKER)
-    for marker in markers[1:]:
-        graph.erase_node(marker)
-    if markers:
-        first = next(node for node in graph.nodes if node.op != "placeholder")
-        if first is not markers[0]:
-            first.prepend(markers[0])
-
-
 def _regions(module: GraphModule) -> Iterator[GraphModule]:
+    """The graph, and each subgraph that we may rewrite too."""
     yield module
     for node in module.graph.find_nodes(op="get_attr"):
         part = nodes.subgraph(node)
@@ -84,5 +104,6 @@ def _regions(module: GraphModule) -> Iterator[GraphModule]:
 
 def register(version: str) -> None:
     registration.register("dnnl_norm", backend)
-    # The caches look a graph up by our public operators, but store calls of the private ones.
+    # Inductor's caches look a graph up by our public operators, but the code that they store calls
+    # our private ones. So code that another version of this package has stored must not be found.
     registration.add_to_cache_keys("dnnl_norm", f"{version}+{library.OPERATORS_CHECKSUM}")

@@ -1,105 +1,91 @@
-"""What a node may do besides computing its result.
+"""What a node may do besides computing its result, and which nodes share memory.
 
-Only the calls listed here are understood. Any other may change the grad mode, and may write to each
-tensor that it is given, through any alias and without advancing a version counter.
+A call is "understood" if the table of stock operators has it, or it is a norm or an activation. Any
+other may change the grad mode, and may write to each tensor that it is given, through any alias and
+without advancing a version counter.
 """
 
 import functools
-import inspect
-import operator
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, UntypedStorage
 from torch.fx import Graph, Node
 
-from .._core import activations
-from . import nodes
+from .._batch_norm import ops as batch_norm_ops
+from .._core import activations, torch_private
+from .._core.stock_operators import aten
+from .._core.stock_operators.calls import FACTS, METADATA, Effect, Facts, place_of_inplace
+from .._group_norm import ops as group_norm_ops
+from .._norm.ops import COPY
+from . import nodes, norm_calls
 from .nodes import argument, target
 
-# Stands for the memory of a tensor that we cannot see into, such as a subclass. It may be any.
+# The storage of a fake tensor stands for the memory of the real one. A tensor that we cannot see
+# into, such as a subclass, has this in its place, which may overlap any other.
 _ANYWHERE = None
 Memory = UntypedStorage | None
-# These give a tensor other memory. All but the first are `x.data = y`.
-_MOVES = ("set_", "set_data", "_set_data", "shallow_copy_data_")
 _MOVED = "dnnl_norm_moved"
 
+_FACTS = FACTS | {getattr: Facts(Effect.READS), COPY: Facts(Effect.MAKES, any_layout=True)}
+_FACTS |= {
+    each.callee: Facts(Effect.WRITES if each.in_place else Effect.MAKES, any_layout=True)
+    for _, each in activations.SPELLINGS
+}
+# A converted model asks these whether the kernels take a call. They read no data.
+_QUESTIONS = batch_norm_ops.ACCEPTS, group_norm_ops.ACCEPTS
 
-def _spellings(names: str) -> frozenset[object]:
-    """The functions and tensor methods of these names. A method's target is its name."""
-    spaces = torch, F, operator
-    functions = (getattr(space, name, name) for name in names.split() for space in spaces)
-    return frozenset([*names.split(), *functions])
 
-
-_NORMS = frozenset([F.batch_norm, torch.batch_norm, *nodes.OUR_BATCH_NORM])
-_ACTIVATIONS = [spelling.callee for _, spelling in activations.SPELLINGS]
-# These take any strides. They return a new tensor, or their first argument itself.
-_ANY_LAYOUT = frozenset(
-    [*_NORMS, *nodes.OUR_GROUP_NORM, *nodes.OUR_INSTANCE_NORM, *nodes.OUR_LRN, *_ACTIVATIONS]
-) | _spellings(
-    "add add_ iadd sub mul mul_ imul truediv cat concat mean conv2d local_response_norm "
-    "max_pool2d avg_pool2d adaptive_avg_pool2d interpolate pad dropout dropout2d "
-    "sigmoid hardsigmoid"
-)
-# These write to nothing. Their results may be views, or depend on the strides.
-_READERS = frozenset([getattr]) | _spellings(
-    "view view_as reshape reshape_as flatten unflatten permute transpose movedim t squeeze "
-    "unsqueeze expand expand_as getitem narrow select chunk split unbind contiguous clone detach "
-    "to type_as float double half bfloat16 stride is_contiguous item new_empty new_zeros "
-    "zeros_like ones_like stack repeat flip roll unfold pixel_shuffle pixel_unshuffle "
-    "neg abs div floordiv mod pow square sqrt rsqrt exp log sin cos tanh clamp where softplus "
-    "eq ne lt le gt ge sum var std amax amin max min argmax cumsum softmax log_softmax "
-    "linear matmul bmm einsum conv1d conv3d conv_transpose2d layer_norm group_norm "
-    "instance_norm conv_transpose3d "
-    "max_pool1d max_pool3d avg_pool1d avg_pool3d adaptive_max_pool2d adaptive_avg_pool1d "
-    "adaptive_avg_pool3d grid_sample scaled_dot_product_attention cross_entropy mse_loss"
-)
-_METADATA = frozenset("size shape dim ndim numel dtype device layout is_cpu is_cuda".split())  # noqa: SIM905
+def _facts(node: Node) -> Facts | None:
+    if "out" in node.kwargs:
+        return None
+    if norm_calls.is_ours(node):
+        return Facts(Effect.MAKES, any_layout=True)
+    if (kind := norm_calls.stock_kind(node)) is not None:
+        return Facts(Effect.MAKES, any_layout=kind.follows_layout)
+    return _FACTS.get(target(node))
 
 
 def takes_any_layout(node: Node) -> bool:
-    return target(node) in _ANY_LAYOUT and "out" not in node.kwargs
+    facts = _facts(node)
+    return facts is not None and facts.any_layout
+
+
+def possible_sources(node: Node) -> list[Node]:
+    """The operands whose values `node`'s result may simply be: as a view, in place or as a copy."""
+    facts = _facts(node)
+    if facts is not None and facts.may_only_copy:
+        return [each for each in node.all_input_nodes if memories([each])]
+    return [each for each in node.all_input_nodes if memories([each]) & memories([node])]
 
 
 def reads_only_metadata(node: Node) -> bool:
     """Whether `node` asks a tensor for something that depends on neither data nor strides."""
     asked = node.args[1] if target(node) is getattr else target(node)
-    return asked in _METADATA or asked in nodes.ACCEPTS
+    return asked in METADATA or asked in _QUESTIONS
 
 
 def is_understood(node: Node) -> bool:
     """Whether `node` changes no mode, and writes at most to what `_written_operands` names."""
     if node.op in ("placeholder", "get_attr", "output") or reads_only_metadata(node):
         return True
-    return takes_any_layout(node) or (target(node) in _READERS and "out" not in node.kwargs)
+    return _facts(node) is not None
 
 
 def is_in_place(node: Node) -> bool:
     """Whether `node`, which is understood, overwrites its first argument."""
-    if nodes.name(node).endswith("_") or target(node) in (operator.iadd, operator.imul):
+    if (facts := _facts(node)) is not None and facts.effect is Effect.WRITES:
         return True
-    position = _position_of_inplace(target(node))
-    return position is not None and bool(argument(node, position, "inplace"))
+    place = place_of_inplace(target(node))
+    return place is not None and bool(argument(node, place, "inplace"))
 
 
-@functools.cache
-def _position_of_inplace(function: object) -> int | None:
-    names = list(inspect.signature(function).parameters) if inspect.isfunction(function) else []
-    return names.index("inplace") if "inplace" in names else None
-
-
-def _written_operands(node: Node) -> list[object]:
+def _written_operands(node: Node) -> Iterable[object]:
     if not is_understood(node):
-        return [*node.all_input_nodes]
-    if target(node) in _NORMS:
-        call = nodes.norm_arguments(node, nodes.BatchNormArguments)
-        return [] if call.training is False else [call.running_mean, call.running_var]
-    if target(node) in nodes.INSTANCE_NORMS:
-        instance = nodes.norm_arguments(node, nodes.InstanceNormArguments)
-        return [] if instance.use_input_stats is False else [*instance[1:3]]
+        return node.all_input_nodes
+    if (call := norm_calls.norm_call(node)) is not None:
+        return call.statistics if call.may_update else []
     return [argument(node, 0, "input")] if is_in_place(node) else []
 
 
@@ -118,6 +104,7 @@ def _memories_of_node(node: Node) -> Iterator[Memory]:
 
 
 def written(node: Node) -> set[Memory]:
+    """The memory that `node` may write to."""
     return memories(_written_operands(node))
 
 
@@ -151,7 +138,7 @@ class Accesses:
         return [node for memory in found for node in self._writers[memory] if node > place]
 
     def may_change_before_backward(self, node: Node, *operands: object) -> bool:
-        """Whether `node`'s backward could tell one of `operands` from a copy of it."""
+        """Whether `node` has a backward, and a later node may write to one of `operands`."""
         return nodes.needs_gradient(node) and bool(self.writers_after(node, *operands))
 
     def is_seen_outside(self, operand: Node) -> bool:
@@ -162,14 +149,17 @@ class Accesses:
 def distrust_reshaped(every_node: list[Node]) -> None:
     """Marks the tensors whose shape, strides or storage a node may change in place.
 
-    Dynamo keeps one fake tensor for all their nodes, and it shows only their final state.
+    Dynamo keeps one fake tensor for all the nodes that return such a tensor. It shows the state
+    after the last change, which is wrong for the nodes before that.
     """
     reshaped, moved = set(), set()
     for node in every_node:
         name, changed = nodes.name(node), id(nodes.example(argument(node, 0, "input")))
-        if name in _MOVES:
+        if name in torch_private.STORAGE_SETTERS:
             moved.add(changed)
-        if name in _MOVES or not (is_understood(node) or _keeps_geometry(name)):
+        if name in torch_private.STORAGE_SETTERS or not (
+            is_understood(node) or _keeps_geometry(name)
+        ):
             reshaped.add(changed)
     for node in every_node:
         if isinstance(value := nodes.example(node), Tensor) and id(value) in reshaped:
@@ -180,10 +170,10 @@ def distrust_reshaped(every_node: list[Node]) -> None:
 
 @functools.cache
 def _keeps_geometry(name: str) -> bool:
+    """Whether a call of this name leaves the shape and the strides of its first operand alone."""
     if not name.endswith("_") or name.startswith("__"):
         return True
     operator = getattr(torch.ops.aten, name, None)
     return operator is not None and not any(
-        torch.Tag.inplace_view in getattr(operator, overload).tags
-        for overload in operator.overloads()
+        aten.reshapes_in_place(getattr(operator, overload)) for overload in operator.overloads()
     )

@@ -1,9 +1,11 @@
 """Corrects the fake tensors that Dynamo computed from a stock GroupNorm.
 
 Dynamo takes its output to be planar, but on the CPU it keeps channels-last, in eager mode and under
-Inductor alike. So the strides of later results may be wrong too, and which of them are aliases.
+Inductor alike. So the strides of later results may be wrong too, and which of them are aliases. We
+give the GroupNorm its true strides, and run each call that depends on it again, on fake tensors.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -11,8 +13,9 @@ from torch import Tensor
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.node import map_arg
 
+from .._kinds import GROUP_NORM
 from .._norm.layout import suggested_format
-from . import effects, nodes
+from . import effects, nodes, norm_calls
 from .nodes import argument, example, target, tensor
 
 
@@ -31,12 +34,12 @@ class _UnknownStridesError(Exception):
 
 class _Corrections:
     def __init__(self) -> None:
-        self.corrected: set[Node] = set()
-        self.outdated: set[effects.Memory] = set()
+        self.corrected: set[Node] = set()  # The nodes that have a new example.
+        self.outdated: set[effects.Memory] = set()  # The storages of their old examples.
 
     def apply(self, graph: Graph) -> None:
         for node in graph.nodes:
-            if target(node) in nodes.STOCK_GROUP_NORMS:
+            if norm_calls.stock_kind(node) is GROUP_NORM:
                 self._group_norm(node)
             elif nodes.name(node) == nodes.CHECKPOINT:
                 self._checkpoint(node)
@@ -63,6 +66,7 @@ class _Corrections:
             self._replace(node, true)
 
     def _checkpoint(self, node: Node) -> None:
+        """Carries the corrections into a checkpoint's subgraph, and out again."""
         region, *operands = node.args
         body = nodes.subgraph(region) if isinstance(region, Node) else None
         assert body is not None
@@ -75,12 +79,14 @@ class _Corrections:
             self._replace(node, _examples(graph.output_node().args[0]))
 
     def _expect_no_correction(self, graph: Graph) -> None:
+        """For any other subgraph, out of which a correction cannot be carried."""
         count = len(self.corrected)
         self.apply(graph)
         if len(self.corrected) > count:
             raise _UnknownStridesError
 
     def _reader(self, node: Node) -> None:
+        """Corrects a call that is given a corrected tensor, if its result changes."""
         old, first = example(node), argument(node, 0, "input")
         results = [each for each in _as_sequence(old) if isinstance(each, Tensor)]
         if not results or (old is example(first) and first not in self.corrected):
@@ -104,12 +110,16 @@ def _examples(arguments: Any) -> Any:
     return map_arg(arguments, lambda node: node.meta.get("example_value"))
 
 
-def _as_sequence(value: object) -> tuple[Any, ...] | list[Any]:
+def _as_sequence(value: object) -> Sequence[object]:
     return value if isinstance(value, tuple | list) else [value]
 
 
 def _run_again(node: Node, old: Any) -> Any:
-    """The grad and autocast modes of the first run show in `old`, its first result."""
+    """Runs `node` on the present examples, in the modes in which Dynamo ran it.
+
+    The graph does not record those. `old` is the first result that Dynamo got, and its dtype and
+    requires_grad tell what they were.
+    """
     args, kwargs = _examples((node.args, node.kwargs))
     called = getattr(Tensor, node.target) if isinstance(node.target, str) else node.target
     for casts in (False, True) if old.element_size() == 2 else (False,):

@@ -1,7 +1,8 @@
 """Makes Inductor's choice of channels-last before autograd, where our operators can follow it.
 
 Inductor runs convolutions channels-last, but hands a custom operator the strides that it had in
-eager mode. In a planar model, that would copy each of our inputs, outputs and gradients.
+eager mode. In a planar model, that would copy each of our inputs, outputs and gradients. This is
+step 5 of NOTE [The compile backend].
 """
 
 from dataclasses import dataclass, field
@@ -11,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.fx import Graph, Node
 
-from . import effects, nodes
+from . import effects, nodes, norm_calls
 from .nodes import argument, target, tensor
 
 _SWITCHED = "dnnl_norm_channels_last"
@@ -19,21 +20,22 @@ _SWITCHED = "dnnl_norm_channels_last"
 
 @dataclass
 class _Switched:
-    """A tensor that may become channels-last."""
+    """A tensor that may become channels-last, because a convolution before it does."""
 
-    in_eager_mode: Tensor
+    in_eager_mode: Tensor  # Its example, with the strides that the program expects.
     # Its producer, then the nodes that return it again, such as those that work in place.
     names: list[Node]
     # The nodes that need the old strides.
     readers: list[Node] = field(default_factory=list)
 
     def restore_strides(self, layout: torch.memory_format, accesses: effects.Accesses) -> None:
+        """Gives the readers a copy in `layout`, which must not miss any write to the tensor."""
         source, *later = self.names
         writers = accesses.writers_after(source, source)
         last = max(writers, default=source)
         if set(writers) <= set(later) and self._can_copy_after(last):
             source, readers = last, self.readers
-        else:  # Then everyone uses the copy, so that there is still only one tensor.
+        else:  # No later place is safe, so copy at once, and have writers too use only the copy.
             readers, later = list(source.users), []
         copy = nodes.insert_copy(source.next, source, self.in_eager_mode, layout)
         for reader in readers:
@@ -57,8 +59,9 @@ def prefer_channels_last(graph: Graph) -> None:
     switched, accesses = _follow_convolutions(graph), effects.Accesses(graph)
     read = [each for node, each in switched.items() if node is each.names[0] and each.readers]
     layouts = [layout for each in read if (layout := nodes.layout_of(each.in_eager_mode))]
-    if len(layouts) < len(read):
+    if len(layouts) < len(read):  # Some reader expects strides that no memory format gives.
         return
+    # Backward would read our copy of the input, and so miss a write that stock's backward sees.
     convolutions = [
         node
         for node in filter(_is_planar_convolution, switched)
@@ -76,7 +79,7 @@ def prefer_channels_last(graph: Graph) -> None:
 
 
 def _drop_idle_copies(graph: Graph) -> None:
-    """A contiguous() that returns its input in eager mode would undo the switch."""
+    """Removes each contiguous() that does nothing in eager mode. Now it would copy."""
     for node in graph.find_nodes(op="call_method", target="contiguous"):
         input = node.all_input_nodes[0]
         if tensor(node) is not None and effects.memories([node]) == effects.memories([input]):
@@ -85,6 +88,7 @@ def _drop_idle_copies(graph: Graph) -> None:
 
 
 def _follow_convolutions(graph: Graph) -> dict[Node, _Switched]:
+    """Each node whose result turns channels-last if the planar convolutions do."""
     switched: dict[Node, _Switched] = {}
     for node in graph.nodes:
         if effects.reads_only_metadata(node):
@@ -142,7 +146,7 @@ def pool_channels_last(graph: Graph) -> None:
             pixels = nodes.insert(node, image.permute(0, 2, 3, 1), "permute", input, 0, 2, 3, 1)
             means = nodes.insert(node, result.permute(0, 2, 3, 1), "mean", pixels, (1, 2), True)
             view = nodes.insert(node, result, "permute", means, 0, 3, 1, 2)
-            # Autograd forbids some writes to a view that it allows to a new tensor.
+            # Autograd forbids some writes to a view, and stock's result is none. So copy it.
             layout = nodes.layout_of(result) if _SWITCHED not in node.meta else None
             copy = nodes.insert_copy(node, view, result, layout or torch.channels_last)
             node.replace_all_uses_with(copy)
@@ -152,12 +156,13 @@ def pool_channels_last(graph: Graph) -> None:
 def inductor_options(graph: Graph) -> dict[str, object]:
     """Holds Inductor's convolutions to the layout that most of our operators have."""
     images = {
-        n: image for n in graph.nodes if nodes.is_ours(n) and (image := _image(n)) is not None
+        n: image for n in graph.nodes if norm_calls.is_ours(n) and (image := _image(n)) is not None
     }
     if not images:
         return {}
     planar = [n for n, image in images.items() if image.is_contiguous() and _SWITCHED not in n.meta]
     if 2 * len(planar) > len(images):
         return {"layout_optimization": False}
-    # Unless forced, it is off in backward, which then copies around each depthwise convolution.
+    # Unless it is forced, Inductor leaves backward planar, and copies around each depthwise
+    # convolution there.
     return {"force_layout_optimization": True}

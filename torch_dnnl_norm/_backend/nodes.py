@@ -2,83 +2,20 @@
 
 import math
 import operator
-from collections.abc import Callable
-from typing import NamedTuple, TypeGuard, TypeVar
+from typing import TypeGuard
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from torch.fx import GraphModule, Node
 from torch.fx.node import Argument, Target
 
-from .._batch_norm import ops
 from .._core import activations, torch_private
 from .._core.additions import addition
-from .._group_norm import ops as group_ops
-from .._lrn.ops import PUBLIC as LRN
+from .._norm.layout import CHANNELS_LAST
 
-BATCH_NORM, GROUP_NORM, INSTANCE_NORM = ops.PUBLIC, group_ops.GROUP_NORM, group_ops.INSTANCE_NORM
-ACCEPTS = (ops.ACCEPTS, group_ops.ACCEPTS)
-OUR_BATCH_NORM = (BATCH_NORM.default, BATCH_NORM)
-OUR_GROUP_NORM = (GROUP_NORM.default, GROUP_NORM)
-OUR_INSTANCE_NORM = (INSTANCE_NORM.default, INSTANCE_NORM)
-OUR_LRN = (LRN.default, LRN)
-_OURS = (*OUR_BATCH_NORM, *OUR_GROUP_NORM, *OUR_INSTANCE_NORM, *OUR_LRN)
-STOCK_GROUP_NORMS = (F.group_norm, torch.group_norm)
-CHECKPOINT = "tag_activation_checkpoint"
-INSTANCE_NORMS = (F.instance_norm, torch.instance_norm, *OUR_INSTANCE_NORM)
+CHECKPOINT = "tag_activation_checkpoint"  # The higher-order operator for a checkpoint.
 _PRODUCTS = (operator.mul, torch.mul, "mul")
 _DISTRUSTED = "dnnl_norm_distrusted"
-
-
-class BatchNormArguments(NamedTuple):
-    """In the order of `F.batch_norm` and of our operator."""
-
-    input: Argument = None
-    running_mean: Argument = None
-    running_var: Argument = None
-    weight: Argument = None
-    bias: Argument = None
-    training: Argument = False
-    momentum: Argument = 0.1
-    eps: Argument = 1e-5
-
-
-class InstanceNormArguments(NamedTuple):
-    """In the order of `F.instance_norm` and of our operator."""
-
-    input: Argument = None
-    running_mean: Argument = None
-    running_var: Argument = None
-    weight: Argument = None
-    bias: Argument = None
-    use_input_stats: Argument = True
-    momentum: Argument = 0.1
-    eps: Argument = 1e-5
-
-
-class GroupNormArguments(NamedTuple):
-    """In the order of `F.group_norm` and of our operator."""
-
-    input: Argument = None
-    num_groups: Argument = None
-    weight: Argument = None
-    bias: Argument = None
-    eps: Argument = 1e-5
-
-
-NormArguments = BatchNormArguments | InstanceNormArguments | GroupNormArguments
-_Arguments = TypeVar("_Arguments", BatchNormArguments, InstanceNormArguments, GroupNormArguments)
-
-
-class LrnArguments(NamedTuple):
-    """In the order of `F.local_response_norm` and of our operator."""
-
-    input: Argument = None
-    size: Argument = None
-    alpha: Argument = 1e-4
-    beta: Argument = 0.75
-    k: Argument = 1.0
 
 
 def target(node: Node) -> Target | None:
@@ -92,10 +29,6 @@ def name(node: Node) -> str:
     return (called if isinstance(called, str) else getattr(called, "__name__", "")).split(".")[0]
 
 
-def is_ours(node: Node) -> bool:
-    return target(node) in _OURS
-
-
 def subgraph(node: Node) -> GraphModule | None:
     """The body that `node` fetches for a higher-order operator."""
     owner = node.graph.owning_module
@@ -105,14 +38,6 @@ def subgraph(node: Node) -> GraphModule | None:
 
 def argument(node: Node, position: int, name: str, default: Argument = None) -> Argument:
     return node.args[position] if position < len(node.args) else node.kwargs.get(name, default)
-
-
-def norm_arguments(node: Node, kind: type[_Arguments]) -> _Arguments:
-    names: tuple[str, ...] = kind._fields
-    given = {name: value for name, value in node.kwargs.items() if name in names}
-    if target(node) in (torch.batch_norm, torch.instance_norm):
-        names = ("input", "weight", "bias", "running_mean", "running_var", *names[5:])
-    return kind(**dict(zip(names, node.args, strict=False)), **given)
 
 
 def activation(node: Node) -> activations.Recognized | None:
@@ -142,6 +67,13 @@ def example(node: object) -> object:
     return node.meta.get("example_value") if isinstance(node, Node) else node
 
 
+def example_tensor(node: object) -> Tensor:
+    """The same, for a node that is known to give a tensor."""
+    value = example(node)
+    assert isinstance(value, Tensor)
+    return value
+
+
 def is_plain(value: object) -> TypeGuard[Tensor]:
     """False for subclasses, sparse tensors and the wrappers of functorch."""
     return (
@@ -152,10 +84,12 @@ def is_plain(value: object) -> TypeGuard[Tensor]:
 
 
 def distrust(node: Node) -> None:
+    """Notes that the fake tensor of `node` may not show the sizes and strides that it has there."""
     node.meta[_DISTRUSTED] = True
 
 
 def needs_gradient(node: Node) -> bool:
+    """True, too, for a result that is not a single tensor."""
     value = example(node)
     return not isinstance(value, Tensor) or value.requires_grad
 
@@ -177,12 +111,12 @@ def always_equal(first: tuple[int, ...], second: tuple[int, ...]) -> bool:
     return statically_known_true(sym_eq(tuple(first), tuple(second)))
 
 
-def is_number(node: object, condition: Callable[[float], bool] = lambda number: True) -> bool:
-    """Whether `node` is finite, known before the graph runs, and meets `condition`."""
+def is_number(node: object) -> bool:
+    """Whether `node` is a finite number that is known before the graph runs."""
     number = example(node)
     if isinstance(number, torch.SymFloat | torch.SymInt):
-        return bool(number.node.has_hint() and condition(number))  # type: ignore[arg-type]
-    return isinstance(number, int | float) and math.isfinite(number) and condition(number)
+        return bool(number.node.has_hint())
+    return isinstance(number, int | float) and math.isfinite(number)
 
 
 def layout_of(value: Tensor) -> torch.memory_format | None:
@@ -190,7 +124,7 @@ def layout_of(value: Tensor) -> torch.memory_format | None:
 
     With axes of length 1 it may have both, and then their strides decide that of later results.
     """
-    channels_last = {4: torch.channels_last, 5: torch.channels_last_3d}.get(value.dim())
+    channels_last = CHANNELS_LAST.get(value.dim())
     is_last = channels_last is not None and value.is_contiguous(memory_format=channels_last)
     if not value.is_contiguous():
         return channels_last if is_last else None
@@ -213,5 +147,8 @@ def insert(
 
 
 def insert_copy(before: Node, source: Node, like: Tensor, layout: torch.memory_format) -> Node:
-    """Unlike contiguous(), a clone also sets the strides of axes of length 1."""
+    """Adds a copy of `source` in `layout`.
+
+    It is a clone, since contiguous() would leave the strides of axes of length 1 as they are.
+    """
     return insert(before, torch.empty_like(like), "clone", source, memory_format=layout)

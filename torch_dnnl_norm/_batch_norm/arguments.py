@@ -16,3 +16,11 @@ class State(NamedTuple):
     momentum: float | None  # None for a cumulative average, which needs the counter.
     eps: float
     counter: Tensor | None = None  # Advanced by one, if the input is accepted.
+
+    def statistics(self) -> tuple[Tensor | None, Tensor | None]:
+        return self.running_mean, self.running_var
+
+    def vectors(self) -> dict[str, Tensor | None]:
+        """Each tensor with a value for each channel, by its name."""
+        mean, var = self.statistics()
+        return {"running_mean": mean, "running_var": var, "weight": self.weight, "bias": self.bias}

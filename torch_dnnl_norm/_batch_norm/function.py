@@ -1,7 +1,5 @@
 """One differentiable BatchNorm call, on the kernels or on the reference."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
@@ -9,7 +7,7 @@ from torch.compiler import is_dynamo_compiling
 from .._core import checks
 from .._core.routing import has_kernels, is_transformed, uses_kernels
 from .._norm.epilogue import Epilogue, check_fit, checked_epilogue
-from .._norm.observer import are_hooks_exact, current_observer
+from .._norm.hooks import are_hooks_exact
 from .._norm.ops import Transform
 from . import masked, ops, reference
 from .arguments import State
@@ -18,7 +16,7 @@ from .state import run_counted
 _NUMBERS = (float, int)
 
 
-def accepts(input: Any, state: State) -> bool:
+def accepts(input: Tensor, state: State) -> bool:
     """Whether the kernels would take this call, and not raise. It runs and changes nothing."""
     mean, var, weight, bias, training, momentum, eps, _ = state
     if not is_dynamo_compiling():
@@ -81,20 +79,13 @@ def _normalize(
             input, mean, var, weight, bias, training, momentum, eps, *epilogue
         )
     exact_hooks = bool(are_hooks_exact())
-    observer = current_observer()
     transform = Transform(weight, bias, eps, epilogue, mask)
-    if observer is None and (torch.compiler.is_compiling() or not (inplace or exact_hooks)):
+    if torch.compiler.is_compiling() or not (inplace or exact_hooks):
         return ops.batch_norm(input, state, transform)
-    inplace = inplace and observer is None  # It may rebuild something from the input.
-    output, stats = ops.batch_norm_eager(
-        input, state, transform, inplace=inplace, exact_hooks=exact_hooks
-    )
-    if observer is not None:
-        observer.offer(output, input, stats, transform)
-    return output
+    return ops.batch_norm_eager(input, state, transform, inplace=inplace, exact_hooks=exact_hooks)
 
 
 def check_tensors(input: Tensor, state: State, epilogue: Epilogue) -> None:
     check_fit(epilogue, input)
-    for name, value in zip(("running_mean", "running_var", "weight", "bias"), state, strict=False):
+    for name, value in state.vectors().items():
         checks.check_tensor(name, value, optional=True)

@@ -7,12 +7,25 @@ import torch
 from torch import Tensor
 
 from .._core import torch_private
-from .._norm.layout import CHANNELS_LAST, Rule, arranged, is_channels_last, suggested_format
+from .._norm.layout import (
+    CHANNELS_LAST,
+    Rule,
+    arranged,
+    is_channels_last,
+    needed_format,
+    suggested_format,
+)
 from .arguments import State
 
 
 def in_stock_layout(x: Tensor, state: State, synchronized: bool = False) -> Tensor:
     return arranged(x, _rule_on_cuda(x, state, synchronized) if x.is_cuda else _cpu_format)
+
+
+def has_stock_layout(x: Tensor, state: State) -> bool:
+    """Whether `in_stock_layout` would return `x` as it is, in eager mode."""
+    rule = _rule_on_cuda(x, state, False) if x.is_cuda else _cpu_format
+    return needed_format(x.shape, x.stride(), rule) is None
 
 
 def _rule_on_cuda(x: Tensor, state: State, synchronized: bool) -> Rule:

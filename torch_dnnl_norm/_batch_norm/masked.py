@@ -1,7 +1,5 @@
 """A masked call's checks, and its form for where the kernels cannot or must not run."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
@@ -24,7 +22,7 @@ def on_reference(input: Tensor, mask: Tensor, state: State, epilogue: Epilogue) 
     return output
 
 
-def check_mask(mask: Any, input: Tensor) -> None:
+def check_mask(mask: Tensor, input: Tensor) -> None:
     checks.check_tensor("mask", mask)
     if mask.dtype != torch.bool:
         raise TypeError(f"expected mask to have dtype torch.bool, but got {mask.dtype}")
@@ -47,7 +45,9 @@ def _check_call(input: Tensor, state: State, residual: Tensor | None) -> None:
     """What the public operator refuses, and standard operators would let pass."""
     if state.training and state.eps <= 0:
         raise ValueError(f"expected eps to be positive during training, but got {state.eps}")
-    if torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in state[:2]):
+    if torch.is_grad_enabled() and any(
+        t is not None and t.requires_grad for t in state.statistics()
+    ):
         raise RuntimeError("expected running_mean and running_var not to require grad")
     if (state.running_mean is None) != (state.running_var is None):
         raise ValueError("expected running_mean and running_var together, but one is None")
@@ -56,7 +56,7 @@ def _check_call(input: Tensor, state: State, residual: Tensor | None) -> None:
     for name, full in ("input", input), ("residual", residual):
         if full is not None and not full.is_floating_point():
             raise TypeError(f"expected {name} to have a floating-point dtype, but got {full.dtype}")
-    for name, vector in zip(State._fields[:4], state[:4], strict=True):
+    for name, vector in state.vectors().items():
         if vector is not None and not torch.jit.is_tracing() and vector.numel() != input.size(1):
             raise RuntimeError(
                 f"expected {name} to have a value for each of {input.size(1)} channels, "

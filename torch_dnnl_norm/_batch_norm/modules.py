@@ -7,6 +7,7 @@ from torch.fx import Proxy
 from .._core import checks, other_tools
 from .._core.activations import DEFAULT_SLOPE, Activation, check_activation
 from .._core.enums import RELU_FLAGS, Flags, checked_flags
+from .._core.pool import release_on_free
 from .._core.torch_private import BatchNormBase
 from .._norm.epilogue import Epilogue
 from . import reference
@@ -22,6 +23,7 @@ class FusedBatchNorm(BatchNormBase):
 
     __constants__ = [*BatchNormBase.__constants__, "_frozen", "_needs_residual"]  # noqa: RUF012
     __jit_unused_properties__ = ["eps", "epsilon", "flags"]  # noqa: RUF012
+    __del__ = release_on_free
 
     def __init__(
         self,
@@ -66,12 +68,16 @@ class FusedBatchNorm(BatchNormBase):
         self._needs_residual = bool(flags & Flags.FUSE_NORM_ADD_RELU)
         self._given_flags = int(flags)
 
+    # Another name for `__dict__`. Torch 2.11's Dynamo reads `self.__dict__["eps"]` as `self.eps`,
+    # and would call the property without end.
+    _attributes = vars(torch.nn.Module)["__dict__"]
+
     @property
     def eps(self) -> float:  # type: ignore[override]
         # Whatever rebuilds a BatchNorm has to read this.
         if (tool := other_tools.calling_tool(_REBUILDERS)) is not None:
             self._refuse(tool.f_code.co_name)
-        return self.__dict__["eps"]
+        return self._attributes["eps"]
 
     @eps.setter
     def eps(self, value: float) -> None:

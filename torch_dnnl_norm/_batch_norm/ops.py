@@ -22,7 +22,7 @@ class Merged(NamedTuple):
 # Takes the arguments of `functional.batch_norm` in order, then a counter for the kernels to
 # advance. Gives None unless the call is ordinary.
 try_ordinary_call = load_short_cut("batch_norm", VERDICTS)
-# Takes the input and the first seven of a State. Gives None unless they have the usual types.
+# Takes the arguments of `F.batch_norm`. Gives None unless they have the usual types.
 try_accepts = load_short_cut("accepts", VERDICTS)
 
 
@@ -33,22 +33,23 @@ def accepts(input: Tensor, *state: object) -> bool:
 
 def batch_norm(input: Tensor, state: State, transform: Transform) -> Tensor:
     """The public, differentiable operator."""
-    _, _, residual, _, activation, slope, slopes, mask, _ = transform.flat()
-    return PUBLIC.default(input, *state[:7], activation, slope, residual, slopes, mask)
+    mean, var, weight, bias, training, momentum, eps, _ = state
+    rest = *transform.epilogue.flat(), transform.mask
+    return PUBLIC.default(input, mean, var, weight, bias, training, momentum, eps, *rest)
 
 
 def batch_norm_eager(
     input: Tensor, state: State, transform: Transform, *, inplace: bool, exact_hooks: bool
-) -> tuple[Tensor, Tensor]:
-    """As `batch_norm`, but it cannot be traced. Returns the output, and any saved stats."""
+) -> Tensor:
+    """As `batch_norm`, but it cannot be traced."""
     settings = state.training, state.momentum, inplace, None, False, exact_hooks
-    output, stats = ops._batch_norm_eager.default(input, *state[:2], *settings, *transform.flat())
-    return input if output is None else output, stats
+    output = ops._batch_norm_eager.default(input, *state.statistics(), *settings, *transform.flat())
+    return input if output is None else output
 
 
 def moments(input: Tensor, mask: Tensor | None = None) -> Tensor:
     """A row for `merge`: the count of a channel's values, the means, and the biased variances."""
-    return ops._batch_norm_stats.default(input, mask)
+    return ops._norm_stats.default(input, mask)
 
 
 def can_merge(rows: Tensor, state: State) -> bool:
@@ -64,4 +65,4 @@ def can_merge(rows: Tensor, state: State) -> bool:
 def merge(rows: Tensor, state: State) -> Merged:
     """Also brings the running statistics and the counter up to date."""
     counting = state.momentum or 0.0, state.counter, state.momentum is None
-    return Merged(*ops._batch_norm_merge.default(rows, *state[:2], *counting))
+    return Merged(*ops._norm_merge.default(rows, *state.statistics(), *counting))

@@ -75,7 +75,7 @@ def run_counted(
     """Calls `normalize` with a number for the momentum, and then counts the batch."""
     batch = state
     if state.momentum is None:  # With a momentum of 1, zeros become the batch's statistics.
-        mean, var = (None if t is None else torch.zeros_like(t) for t in state[:2])
+        mean, var = (None if t is None else torch.zeros_like(t) for t in state.statistics())
         batch = State(mean, var, state.weight, state.bias, True, 1.0, state.eps)
     try:
         output = normalize(batch)
@@ -91,7 +91,7 @@ def _count(input: Tensor, state: State, batch: State, mask: Tensor | None) -> No
     count = None if mask is None else mask.sum()
     if batch is not state and input.numel() != 0:
         momentum = cumulative_momentum(state.counter)
-        for running, value in zip(state[:2], batch[:2], strict=True):
+        for running, value in zip(state.statistics(), batch.statistics(), strict=True):
             assert running is not None and value is not None
             moved = move_average(running, value, momentum)
             store_statistic(running, moved if count is None else moved.where(count > 1, running))

@@ -1,7 +1,6 @@
 """One differentiable GroupNorm or InstanceNorm call, on the kernels or on stock's."""
 
 import numbers
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -11,15 +10,16 @@ from torch.compiler import is_dynamo_compiling
 from .._core import carriers, checks
 from .._core.routing import is_transformed, uses_kernels
 from .._norm.epilogue import Epilogue, check_fit, checked_epilogue
-from .._norm.observer import are_hooks_exact, current_observer
+from .._norm.hooks import are_hooks_exact
 from . import ops
 from .arguments import Groups, Modulation
+from .layout import as_autocast_would, autocast_widens, widened
 from .reference import modulate_and_finish
 
 _NUMBERS = (float, int)
 
 
-def accepts(input: Any, groups: Groups) -> bool:
+def accepts(input: Tensor, groups: Groups) -> bool:
     """Whether the kernels would take this call, and not raise. It runs and changes nothing."""
     if not is_dynamo_compiling() and (answer := ops.try_accepts(input, *groups)) is not None:
         return answer
@@ -32,7 +32,7 @@ def accepts(input: Any, groups: Groups) -> bool:
     )
 
 
-def _is_count(value: Any) -> bool:
+def _is_count(value: int) -> bool:
     is_integer = isinstance(value, numbers.Integral) and not isinstance(value, bool)
     return is_integer and 0 < value < 2**63
 
@@ -41,6 +41,10 @@ def normalize(
     input: Tensor, groups: Groups, epilogue: Epilogue, modulation: Modulation, inplace: bool = False
 ) -> Tensor:
     """Normalizes `input`, and brings any running statistics up to date."""
+    if isinstance(input, Tensor) and autocast_widens(input, groups):
+        input, groups = as_autocast_would(input, groups)
+        residual, slopes = epilogue.tensors()
+        epilogue = epilogue.with_tensors(residual, widened(slopes))
     if not is_dynamo_compiling():
         output = ops.try_ordinary_call(input, *groups, *epilogue, *modulation, inplace)
         if output is not None:
@@ -48,19 +52,16 @@ def normalize(
         if carriers.is_carrier(type(input)) and not is_transformed():
             return _beneath_carriers(input, groups, epilogue, modulation)
     epilogue = checked_epilogue(epilogue)
-    tensors = *groups[1:5], *epilogue.tensors(), *modulation
+    vectors = groups.running_mean, groups.running_var, groups.weight, groups.bias
+    tensors = *vectors, *epilogue.tensors(), *modulation
     if not (uses_kernels(input, *tensors) and _suits_the_operator(input, groups)):
         return _on_stock(input, groups, epilogue, modulation)
-    exact_hooks, observer = bool(are_hooks_exact()), current_observer()
-    if observer is None and (torch.compiler.is_compiling() or not (inplace or exact_hooks)):
+    exact_hooks = bool(are_hooks_exact())
+    if torch.compiler.is_compiling() or not (inplace or exact_hooks):
         return ops.group_norm(input, groups, epilogue, modulation)
-    inplace = inplace and observer is None  # It may rebuild something from the input.
-    output, stats, transform = ops.group_norm_eager(
+    return ops.group_norm_eager(
         input, groups, epilogue, modulation, inplace=inplace, exact_hooks=exact_hooks
     )
-    if observer is not None:
-        observer.offer(output, input, stats, transform)
-    return output
 
 
 def normalize_unbatched(
@@ -71,7 +72,7 @@ def normalize_unbatched(
         each.unsqueeze(0) if isinstance(each, Tensor) else each
         for each in (epilogue.residual, *modulation)
     )
-    epilogue, modulation = Epilogue(residual, *epilogue[1:]), Modulation(scale, shift)
+    epilogue, modulation = epilogue.with_residual(residual), Modulation(scale, shift)
     return normalize(input.unsqueeze(0), groups, epilogue, modulation, inplace).squeeze(0)
 
 
@@ -80,7 +81,7 @@ def _beneath_carriers(
 ) -> Tensor:
     given = input, epilogue.residual, *modulation
     x, residual, scale, shift = map(carriers.plain, given)
-    output = normalize(x, groups, Epilogue(residual, *epilogue[1:]), Modulation(scale, shift))
+    output = normalize(x, groups, epilogue.with_residual(residual), Modulation(scale, shift))
     return carriers.carried(output, [input])
 
 

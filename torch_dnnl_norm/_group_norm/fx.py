@@ -27,7 +27,8 @@ def trace_layer(
         mean, var, _ = (attribute(layer, name, input) for name in buffers)
         uses_input = attribute(layer, "training", input) if layer.track_running_stats else True
         batch = input.reshape((-1,) + input.shape[-rank:])  # noqa: RUF005
-        z = F.instance_norm(batch, mean, var, groups.weight, groups.bias, uses_input, *groups[6:])
+        settings = uses_input, groups.momentum, groups.eps
+        z = F.instance_norm(batch, mean, var, groups.weight, groups.bias, *settings)
     scale = or_else(modulation.scale, lambda: z.new_ones(z.shape[:2]))
     shift = or_else(modulation.shift, lambda: z.new_zeros(z.shape[:2]))
     residual = or_else(epilogue.residual, lambda: z.new_zeros(()))

@@ -1,10 +1,14 @@
 """The dtype and the strides that stock GroupNorm and InstanceNorm give their outputs."""
 
+from typing import TypeVar
+
 import torch
 from torch import Tensor
 
-from .._norm.layout import arranged, suggested_format
+from .._norm.layout import Rule, arranged, needed_format, suggested_format
 from .arguments import Groups
+
+_Value = TypeVar("_Value")
 
 
 def _planar(x: Tensor) -> torch.memory_format:
@@ -12,17 +16,31 @@ def _planar(x: Tensor) -> torch.memory_format:
 
 
 def in_stock_layout(x: Tensor, groups: Groups) -> Tensor:
+    return arranged(x, _rule(x, groups))
+
+
+def has_stock_layout(x: Tensor, groups: Groups) -> bool:
+    """Whether `in_stock_layout` would return `x` as it is, in eager mode."""
+    return needed_format(x.shape, x.stride(), _rule(x, groups)) is None
+
+
+def _rule(x: Tensor, groups: Groups) -> Rule:
     """Only GroupNorm on the CPU keeps channels-last."""
-    return arranged(x, suggested_format if groups.num_groups is not None and x.is_cpu else _planar)
+    return suggested_format if groups.num_groups is not None and x.is_cpu else _planar
+
+
+def autocast_widens(x: Tensor, groups: Groups) -> bool:
+    """On CUDA, autocast runs GroupNorm in float32."""
+    return x.is_cuda and groups.num_groups is not None and torch.is_autocast_enabled("cuda")
 
 
 def as_autocast_would(x: Tensor, groups: Groups) -> tuple[Tensor, Groups]:
-    """On CUDA, autocast runs GroupNorm in float32."""
-    if groups.num_groups is None or not (x.is_cuda and torch.is_autocast_enabled("cuda")):
+    if not autocast_widens(x, groups):
         return x, groups
-    weight, bias = (None if each is None else _widened(each) for each in groups[3:5])
-    return _widened(x), Groups(groups.num_groups, None, None, weight, bias, True, 0.0, groups.eps)
+    return widened(x), groups._replace(weight=widened(groups.weight), bias=widened(groups.bias))
 
 
-def _widened(tensor: Tensor) -> Tensor:
-    return tensor.float() if tensor.element_size() == 2 else tensor
+def widened(value: _Value) -> _Value:
+    """In float32, if `value` is a tensor in half precision."""
+    is_narrow = isinstance(value, Tensor) and value.dtype in (torch.float16, torch.bfloat16)
+    return value.float() if is_narrow else value  # type: ignore[attr-defined]

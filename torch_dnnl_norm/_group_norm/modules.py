@@ -9,6 +9,7 @@ from torch.fx import Proxy
 
 from .._core import checks
 from .._core.activations import DEFAULT_SLOPE, Activation, check_activation
+from .._core.pool import release_on_free
 from .._core.torch_private import InstanceNormBase
 from .._norm.epilogue import Epilogue
 from .arguments import Modulation, groups_of
@@ -19,6 +20,8 @@ from .reference import modulate_and_finish
 
 class FusedGroups(nn.Module):
     """What our GroupNorm and InstanceNorm modules share."""
+
+    __del__ = release_on_free
 
     def _set_up(
         self, bias: bool, activation: Activation | None, negative_slope: float, inplace: bool

@@ -5,7 +5,7 @@ from torch import Tensor
 from .._core.library import VERDICTS, load_short_cut, ops
 from .._norm.epilogue import Epilogue
 from .._norm.ops import Transform
-from .arguments import Groups, Modulation
+from .arguments import Groups, Modulation, groups_of_call
 
 GROUP_NORM, INSTANCE_NORM = ops.group_norm, ops.instance_norm
 ACCEPTS = ops._group_norm_accepts.default
@@ -22,14 +22,27 @@ def accepts(input: Tensor, *groups: object) -> bool:
     return ACCEPTS(input, *groups).numel() == 1
 
 
+def accepts_group_norm(
+    input: Tensor, num_groups: int, weight: Tensor | None, bias: Tensor | None, eps: float
+) -> bool:
+    """For the arguments of ``F.group_norm``."""
+    return accepts(input, *groups_of_call(num_groups, weight, bias, eps))
+
+
+def accepts_instance_norm(input: Tensor, *others: object) -> bool:
+    """For the arguments of ``F.instance_norm``."""
+    return accepts(input, None, *others)
+
+
 def group_norm(input: Tensor, groups: Groups, epilogue: Epilogue, modulation: Modulation) -> Tensor:
     """One of the two public, differentiable operators."""
-    residual, slopes = epilogue.tensors()
-    slope = epilogue.slope if slopes is None else 0.0
-    rest = groups.eps, epilogue.activation, slope, residual, slopes, *modulation
-    if groups.num_groups is None:
-        return INSTANCE_NORM.default(input, *groups[1:7], *rest)
-    return GROUP_NORM.default(input, groups.num_groups, groups.weight, groups.bias, *rest)
+    num_groups, mean, var, weight, bias, use_input_stats, momentum, eps = groups
+    rest = eps, *epilogue.flat(), *modulation
+    if num_groups is None:
+        return INSTANCE_NORM.default(
+            input, mean, var, weight, bias, use_input_stats, momentum, *rest
+        )
+    return GROUP_NORM.default(input, num_groups, weight, bias, *rest)
 
 
 def group_norm_eager(
@@ -40,19 +53,10 @@ def group_norm_eager(
     *,
     inplace: bool,
     exact_hooks: bool,
-) -> tuple[Tensor, Tensor, Transform]:
-    """As `group_norm`, but it cannot be traced. With the output come any saved stats, and what
-    the kernels did with them.
-    """
+) -> Tensor:
+    """As `group_norm`, but it cannot be traced."""
     num_groups, mean, var, weight, bias, use_input_stats, momentum, eps = groups
     settings = use_input_stats, momentum, *modulation, inplace, exact_hooks
-    transform = Transform(weight, bias, eps, epilogue)
-    output, stats, new_weight, new_bias = ops._group_norm_eager.default(
-        input, num_groups, mean, var, *settings, *transform.flat()
-    )
-    transform = transform._replace(
-        weight=weight if new_weight is None else new_weight,
-        bias=bias if new_bias is None else new_bias,
-        group_size=1 if num_groups is None else input.shape[1] // num_groups,
-    )
-    return input if output is None else output, stats, transform
+    transform = Transform(weight, bias, eps, epilogue).flat()
+    output = ops._group_norm_eager.default(input, num_groups, mean, var, *settings, *transform)
+    return input if output is None else output

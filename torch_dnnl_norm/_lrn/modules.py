@@ -4,6 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from .._core.enums import Algorithm
+from .._core.pool import release_on_free
 from . import reference
 from .function import normalize
 from .ops import checked_window
@@ -11,6 +12,8 @@ from .ops import checked_window
 
 class LocalResponseNorm(nn.LocalResponseNorm):
     """:class:`torch.nn.LocalResponseNorm`, also within a channel and with any even window."""
+
+    __del__ = release_on_free
 
     def __init__(
         self,
@@ -23,7 +26,7 @@ class LocalResponseNorm(nn.LocalResponseNorm):
         convention: str = "torch",
     ) -> None:
         checked = checked_window(size, alpha, beta, k, algorithm, convention)
-        super().__init__(*checked[:4])
+        super().__init__(checked.size, checked.alpha, checked.beta, checked.k)
         self._within = algorithm == Algorithm.LRN_WITHIN_CHANNEL
         self.convention = convention
 

@@ -9,7 +9,7 @@ from .._core.checks import real
 from .._core.enums import Algorithm
 from .._core.library import ops
 
-PUBLIC = ops.lrn
+PUBLIC, FORWARD = ops.lrn, ops._lrn_forward.default
 _CONVENTIONS = ("torch", "onnx", "onednn")
 
 
@@ -42,6 +42,11 @@ def checked_window(
     return Window(int(size), alpha, beta, k, int(algorithm), convention)
 
 
+def accepts(input: Tensor, size: int, alpha: float, beta: float, k: float) -> bool:
+    """Whether these arguments of stock's function keep the base of the power positive."""
+    return bool(isinstance(size, int) and size >= 1 and alpha >= 0 and k > 0)
+
+
 def lrn(input: Tensor, window: Window) -> Tensor:
     """The public, differentiable operator."""
     return PUBLIC.default(input, *window)
@@ -55,5 +60,5 @@ def run(
         ops._lrn_into.default(into, grad_output, input, *window)
         return into
     if grad_output is None:
-        return ops._lrn_forward.default(input, *window)
+        return FORWARD(input, *window)
     return ops._lrn_backward.default(grad_output, input, *window)

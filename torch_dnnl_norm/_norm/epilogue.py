@@ -20,6 +20,14 @@ class Epilogue(NamedTuple):
         """The residual and the learned slopes: what can get a gradient."""
         return self.residual, self.slope if isinstance(self.slope, Tensor) else None
 
+    def flat(self) -> tuple[Activation | None, float | Tensor, Tensor | None, Tensor | None]:
+        """As the public operators take it: activation, negative_slope, residual and slopes."""
+        residual, slopes = self.tensors()
+        return self.activation, self.slope if slopes is None else 0.0, residual, slopes
+
+    def with_residual(self, residual: Tensor | None) -> "Epilogue":
+        return Epilogue(residual, self.activation, self.slope)
+
     def with_tensors(self, residual: Tensor | None, slopes: Tensor | None) -> "Epilogue":
         return Epilogue(residual, self.activation, self.slope if slopes is None else slopes)
 

@@ -20,12 +20,12 @@ def arranged(x: Tensor, rule: Rule) -> Tensor:
         if layout != torch.preserve_format:
             return x.contiguous(memory_format=layout)
         return x if x.is_contiguous() or is_channels_last(x) else x.clone()
-    needed = _needed_format(x.shape, x.stride(), rule)
+    needed = needed_format(x.shape, x.stride(), rule)
     return x if needed is None else x.clone(memory_format=needed)
 
 
 @functools.lru_cache(maxsize=4096)
-def _needed_format(
+def needed_format(
     shape: torch.Size, strides: tuple[int, ...], rule: Rule
 ) -> torch.memory_format | None:
     # Even the stride of an axis of length 1 counts: the next convolution picks its layout by it.

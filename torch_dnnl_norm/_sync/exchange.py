@@ -1,13 +1,16 @@
 """The one collective of each pass."""
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from .._core import torch_private
+
+# None stands for all ranks. The int is what `new_group` gives a rank that it leaves out.
+ProcessGroup: TypeAlias = "dist.ProcessGroup | int | None"
 
 FEWEST_PEERS = 2  # A rank on its own has nothing to exchange.
 # Where the functional all-gather works. Gloo crashes on CUDA tensors, and MPI and UCC lack it.
@@ -21,22 +24,22 @@ class Peers(NamedTuple):
     size: int
 
 
-def peers_in(group: Any) -> Peers | None:
-    """None if this process has nobody to synchronize with in `group`, by default the world."""
+def peers_in(process_group: ProcessGroup) -> Peers | None:
+    """None if this process has nobody to synchronize with in `process_group`."""
     # Dynamo does not guard on is_initialized(), and in torch 2.11 never takes WORLD for None.
     if not dist.is_available() or torch_private.distributed_world.default_pg is None:
         return None
-    group = dist.group.WORLD if group is None else group
-    if isinstance(group, int):  # What new_group gives a rank that it leaves out.
+    ranks = dist.group.WORLD if process_group is None else process_group
+    if isinstance(ranks, int):
         return None
-    size = group.size()
-    return Peers(group.group_name, size) if size >= FEWEST_PEERS else None
+    size = ranks.size()  # type: ignore[union-attr]
+    return Peers(ranks.group_name, size) if size >= FEWEST_PEERS else None  # type: ignore[union-attr]
 
 
 @torch_private.constant_when_traced
-def fits_in_a_graph(group_name: str, device_type: str) -> bool:
-    """Whether a compiled graph can hold this group's collectives."""
-    backends = dist.get_backend_config(torch_private.group_named(group_name)).split(",")
+def fits_in_a_graph(name: str, device_type: str) -> bool:
+    """Whether a compiled graph can hold the collectives of the process group of this name."""
+    backends = dist.get_backend_config(torch_private.process_group_named(name)).split(",")
     return any(pair in _FUNCTIONAL for pair in backends if pair.startswith(f"{device_type}:"))
 
 
@@ -50,7 +53,7 @@ def gather(row: Tensor, peers: Peers) -> Tensor:
     rows = row.new_empty(peers.size, row.size(1))
     # Later releases of torch renamed it, and warn about the old name.
     all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
-    all_gather(rows, row.detach(), torch_private.group_named(peers.name))
+    all_gather(rows, row.detach(), torch_private.process_group_named(peers.name))
     return rows
 
 

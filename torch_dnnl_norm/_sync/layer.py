@@ -1,7 +1,5 @@
 """The SyncBatchNorm module."""
 
-from typing import Any
-
 import torch
 from torch import Tensor, nn
 from torch.fx import Proxy
@@ -17,7 +15,7 @@ from .._core.copying import deep_copy
 from .._core.enums import Flags
 from .._core.routing import uses_kernels
 from .._norm.epilogue import Epilogue
-from .exchange import Peers, peers_in
+from .exchange import Peers, ProcessGroup, peers_in
 from .synchronizing import synchronize
 from .training import train_layer
 
@@ -41,7 +39,7 @@ class SyncBatchNorm(FusedBatchNorm, nn.BatchNorm2d, nn.BatchNorm1d, nn.BatchNorm
         momentum: float | None = 0.1,
         affine: bool = True,
         track_running_stats: bool = True,
-        process_group: Any = None,
+        process_group: ProcessGroup = None,
         device: torch.types.Device = None,
         dtype: torch.dtype | None = None,
         *,
@@ -52,7 +50,7 @@ class SyncBatchNorm(FusedBatchNorm, nn.BatchNorm2d, nn.BatchNorm1d, nn.BatchNorm
         negative_slope: float = DEFAULT_SLOPE,
         inplace: bool = False,
     ) -> None:
-        check_group(process_group)
+        check_process_group(process_group)
         super().__init__(
             num_features, eps, momentum, affine, track_running_stats, device, dtype, bias=bias,
             epsilon=epsilon, flags=flags, activation=activation, negative_slope=negative_slope,
@@ -111,27 +109,29 @@ class SyncBatchNorm(FusedBatchNorm, nn.BatchNorm2d, nn.BatchNorm1d, nn.BatchNorm
         self._check_input_dim(input)
         return normalize(input, state, epilogue, inplace, mask)
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> "SyncBatchNorm":
+    def __deepcopy__(self, memo: dict[int, object]) -> "SyncBatchNorm":
         # A process group cannot be copied. A copy, say for averaged weights, shares it.
         memo[id(self.process_group)] = self.process_group
         return deep_copy(self, memo)
 
     @classmethod
-    def convert_sync_batchnorm(cls, module: nn.Module, process_group: Any = None) -> nn.Module:
+    def convert_sync_batchnorm(
+        cls, module: nn.Module, process_group: ProcessGroup = None
+    ) -> nn.Module:
         """Turns every BatchNorm layer in `module`, stock, ours or converted, into this class.
 
         Parameters, buffers, state-dict keys, hooks and fusions are kept. Returns `module`, or a new
         layer if it is such a layer itself.
         """
-        check_group(process_group)
+        check_process_group(process_group)
         return synchronize(module, process_group, SyncBatchNorm)
 
 
-def check_group(group: Any) -> None:
+def check_process_group(value: object) -> None:
     dist = torch.distributed
-    if group is None or (
+    if value is None or (
         dist.is_available()
-        and (isinstance(group, dist.ProcessGroup) or group == dist.GroupMember.NON_GROUP_MEMBER)
+        and (isinstance(value, dist.ProcessGroup) or value == dist.GroupMember.NON_GROUP_MEMBER)
     ):
         return
-    raise TypeError(f"expected process_group to be a ProcessGroup or None, but got {group!r}")
+    raise TypeError(f"expected process_group to be a ProcessGroup or None, but got {value!r}")

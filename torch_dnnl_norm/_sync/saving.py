@@ -1,7 +1,7 @@
-"""Autograd's contract, for our one node in Python. The C++ nodes' Keeper does the same."""
+"""Stores the tensors of SyncBatchNorm's node. csrc/ops/norm/keeping.h chooses them."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from typing import NamedTuple, Protocol, TypeAlias
 
 import torch
 from torch import Tensor
@@ -9,49 +9,63 @@ from torch.autograd import forward_ad
 
 from .._core import torch_private
 from .._norm import ops
-from .._norm.observer import are_hooks_exact
+from .._norm.hooks import are_hooks_exact
 
 _Optional: TypeAlias = Tensor | None
 
 
-def save(ctx: Any, saved: ops.Saved, count: Tensor) -> None:
-    weight, bias, _, epilogue, mask, _ = saved.transform
-    residual, slopes = epilogue.tensors()
-    copies: list[_Optional] = [None] * 3
-    if epilogue.activation is not None and saved.workspace is None:
-        # Its argument must be rebuilt as it was, whatever happens to the parameters.
-        copies = [t if t is None else t.clone() for t in (weight, bias, slopes)]
-    else:
-        bias = residual = None
-    ctx.bias = None
-    if not torch.compiler.is_compiling():
-        ctx.set_materialize_grads(False)
-        ctx.bias = bias  # Only for its graph.
-    # A hook that compresses what it gets would ruin these.
-    exact = [saved.stats, saved.workspace, mask, count, *copies]
-    ctx.hidden, shown = (exact, []) if are_hooks_exact() is False else ([], exact)
-    ctx.save_for_backward(saved.input, weight, residual, slopes, *shown)
+class Tensors(NamedTuple):
+    """What the node's backward reads."""
+
+    input: Tensor
+    residual: _Optional
+    weight: _Optional
+    bias: _Optional
+    slopes: _Optional
+    stats: Tensor
+    workspace: _Optional
+    mask: _Optional
+    values_per_channel: Tensor
 
 
-def load(ctx: Any) -> tuple[ops.Saved, Tensor]:
-    input, weight, residual, slopes, *exact = list(ctx.saved_tensors) + ctx.hidden
+class Context(Protocol):
+    """The part of autograd's `ctx` that is used here."""
+
+    saved_tensors: tuple[_Optional, ...]
+    hidden: dict[str, _Optional]
+
+    def save_for_backward(self, *tensors: _Optional) -> None: ...
+
+
+_FULL_SIZE = "input", "residual"
+
+
+def save(
+    ctx: Context, tensors: Tensors, keeping: ops.Keeping, watched: Sequence[_Optional]
+) -> None:
+    """Backward never reads `watched`, but raises if one has changed in place, as stock's does."""
+    kept: dict[str, _Optional] = dict(zip(Tensors._fields, tensors, strict=True))
+    if not keeping.residual:
+        kept["residual"] = None
+    if not keeping.copies:
+        kept["bias"] = None
+    ctx.hidden = {}
+    if are_hooks_exact() is False:  # A hook that compresses what it gets would ruin the rest.
+        shown = _FULL_SIZE if keeping.copies else (*_FULL_SIZE, "weight")
+        ctx.hidden = {name: each for name, each in kept.items() if name not in shown}
+    ctx.save_for_backward(*[kept[name] for name in kept if name not in ctx.hidden], *watched)
+
+
+def load(ctx: Context, dtype: torch.dtype | None) -> Tensors:
+    """A hook may have cast the full-size tensors from `dtype`."""
+    names = [name for name in Tensors._fields if name not in ctx.hidden]
+    kept = {**dict(zip(names, ctx.saved_tensors, strict=False)), **ctx.hidden}
     if ctx.hidden and not torch_private.keeps_graph():
-        ctx.hidden = []
-    stats, workspace, mask, count, *copies = exact
-    # A hook may have cast these.
-    input, residual = (t if t is None else t.to(ctx.dtypes[0]) for t in (input, residual))
-    weight, bias, slopes = map(_reattached, copies, (weight, ctx.bias, slopes))
-    transform = ctx.settings.transform(weight, bias, residual, slopes, mask)
-    return ops.Saved(input, stats, workspace, transform), count
-
-
-def _reattached(copy: _Optional, original: _Optional) -> _Optional:
-    """The values of `copy`, if there is one, with the derivative of `original`."""
-    if copy is None:
-        return original
-    if original is None or not torch.is_grad_enabled():
-        return copy
-    return copy + (original - original.detach())
+        ctx.hidden = dict.fromkeys(ctx.hidden)
+    for name in _FULL_SIZE:
+        if (tensor := kept[name]) is not None:
+            kept[name] = tensor.to(dtype)
+    return Tensors(**kept)  # type: ignore[arg-type]
 
 
 def with_tangents(

@@ -1,7 +1,6 @@
 """Turns a model's BatchNorm layers into our SyncBatchNorm."""
 
 import copy
-from typing import Any
 
 from torch import nn
 from torch.nn.modules.lazy import LazyModuleMixin
@@ -11,6 +10,7 @@ from .._batch_norm.modules import FusedBatchNorm
 from .._core.checks import check_model
 from .._core.torch_private import BatchNormBase
 from .._overlay import copy_settings, has_foreign
+from .exchange import ProcessGroup
 from .stand_ins import AS_STOCK, is_timms, set_class, stand_in, stock_class, timm_class
 
 _PLAIN_FORWARDS = (BatchNormBase.forward, nn.SyncBatchNorm.forward, FusedBatchNorm.forward)
@@ -33,7 +33,7 @@ def _synchronized_class(name: str, layer: nn.Module, ours: type) -> type:
     raise TypeError(f"cannot synchronize {name or 'the layer'} ({stock.__name__}): {problem}")
 
 
-def synchronize(model: Any, group: Any, ours: type) -> nn.Module:
+def synchronize(model: nn.Module, process_group: ProcessGroup, ours: type) -> nn.Module:
     """Changes the class of each layer, so that hooks, sharing and references to it all hold."""
     check_model(model)
     if isinstance(model, BatchNormBase):  # Stock too leaves a lone layer as it is.
@@ -48,5 +48,5 @@ def synchronize(model: Any, group: Any, ours: type) -> nn.Module:
             vars(layer).update(AS_STOCK)
         set_class(layer, cls)
         copy_settings(layer, layer)  # For what depends on its class.
-        layer.process_group = group
+        layer.process_group = process_group  # type: ignore[assignment]
     return model

@@ -16,10 +16,9 @@ from .._core import checks, torch_private
 from .._core.activations import activate
 from .._core.routing import uses_kernels
 from .._norm.epilogue import Epilogue, checked_epilogue
-from .._norm.observer import current_observer
-from . import exchange, reference
+from .._norm.ops import Transform
+from . import exchange, function, reference
 from .exchange import Peers
-from .function import Normalize, Settings
 
 _PEER_FAILED = "SyncBatchNorm: another rank of the process group rejected its input"
 
@@ -66,15 +65,13 @@ def _train(
     stats, count, accepted = _merge_and_update(exchange.gather(local, peers), state)
     _check_count(count, accepted, input, mask is not None)
     _, activation, slope = epilogue
-    fused = Epilogue(None, activation if on_kernels else None, slope if slopes is None else 0.0)
-    settings = Settings(float(state.eps), fused, peers, on_kernels)
-    slopes = slopes.flatten() if slopes is not None and on_kernels else None
-    tensors = weight, bias, residual, slopes, mask
-    output = Normalize.apply(input, *tensors, stats, count, settings)
+    fused = Epilogue(residual)
+    if on_kernels:
+        fused = Epilogue(residual, activation, slope if slopes is None else slopes.flatten())
+    transform = Transform(weight, bias, float(state.eps), fused, mask)
+    output = function.apply(input, transform, stats, count, peers, on_kernels)
     if not on_kernels:
         return only_where(activate(output, activation, slope), mask).to(input.dtype)
-    if (observer := current_observer()) is not None:
-        observer.offer(output, input, stats, settings.transform(*tensors))
     return output
 
 

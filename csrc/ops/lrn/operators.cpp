@@ -85,7 +85,7 @@ void lrn_into(const Tensor& result, const OptionalTensor& grad_output, const Ten
   check_alike(result, "result", input);
   check_alike(or_undefined(grad_output), "grad_output", input);
   check_dense(result, "result");
-  result.unsafeGetTensorImpl()->bump_version();
+  torch_private::advance_version(result);
   run(result, or_undefined(grad_output), input, window);
 }
 
@@ -129,7 +129,7 @@ Tensor lrn_backward(const Tensor& grad_output, const Tensor& input, int64_t size
 TORCH_LIBRARY_FRAGMENT(dnnl_norm, m) {
   const std::string call = kLrnSchema;
   define_kernel(m, "_lrn_forward(" + call + ") -> Tensor", lrn_forward,
-                Derivative::kInAutogradFile);
+                Derivative::kRegisteredApart);
   define_kernel(m, "_lrn_backward(Tensor grad_output, " + call + ") -> Tensor", lrn_backward);
   // Backward if there is a `grad_output`, else forward.
   define_kernel(m, "_lrn_into(Tensor(a!) result, Tensor? grad_output, " + call + ") -> ()",

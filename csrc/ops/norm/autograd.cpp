@@ -1,11 +1,10 @@
 #include "ops/norm/autograd.h"
 
-#include <ATen/EmptyTensor.h>
-#include <ATen/SavedTensorHooks.h>
-#include <ATen/TensorOperators.h>
 #include <torch/csrc/autograd/custom_function.h>
 #include <torch/library.h>
 
+#include "ops/copy.h"
+#include "ops/norm/keeping.h"
 #include "ops/norm/second_order.h"
 #include "ops/ownership.h"
 
@@ -15,7 +14,7 @@ namespace {
 using torch::autograd::AutogradContext;
 using torch::autograd::variable_list;
 
-// What a node keeps of a Saved, and what it gets back.
+// Puts a Saved into a node, and takes it out again. Keeping says which of its tensors go in.
 class Keeper {
   // These share one entry of saved_data, because each entry adds to the cost of a small call.
   struct Flags {
@@ -24,7 +23,8 @@ class Keeper {
     uint8_t present;  // A bit for each Result whose tensor the node has an edge to.
   };
 
-  // From kStats on, a hook that compresses what it gets would ruin them.
+  // The places of the saved tensors. A saved-tensor hook that compresses what it gets would ruin
+  // those from kStats on, so they are hidden from any hook that is not known to be exact.
   enum Slot { kX, kScale, kAddend, kSlope, kGrad, kStats, kWorkspace, kMask, kCopies };
 
  public:
@@ -32,31 +32,29 @@ class Keeper {
   Tensor grad;  // Backward's own, if this is its node.
   Wanted wanted{};
 
-  static void save(AutogradContext* ctx, const Saved& s, bool exact_hooks,
-                   const Tensor& grad = {}) {
+  // `given` has the caller's parameters, where `s` may have copies of them.
+  static void save(AutogradContext* ctx, const Saved& s, const Transform& given,
+                   const Keeping& keeping, bool exact_hooks, const Tensor& grad = {}) {
     ctx->set_materialize_grads(false);
     auto& data = ctx->saved_data;
-    const bool rebuilds = needs_argument(s.activation);
-    variable_list kept{s.input,     s.weight, rebuilds ? s.residual : Tensor(),
-                       s.slopes,    grad,     s.stats,
-                       s.workspace, s.mask};
-    // The argument must come out as it was, whatever happens to the parameters. A bias for each
-    // sample gives its gradient a shape.
-    if (rebuilds || (s.bias.defined() && s.bias.dim() == 2)) {
-      for (const Tensor* each : {&s.weight, &s.bias, &s.slopes}) {
-        kept.push_back(copy_of(*each));
-      }
-      if (s.bias.defined() && s.bias.requires_grad()) data["bias"] = s.bias;  // Only its graph.
-    }
-    const bool hides = !exact_hooks && at::SavedTensorDefaultHooks::get_hooks();
+    const auto only_if = [](bool keeps, const Tensor& each) { return keeps ? each : Tensor(); };
+    variable_list kept{only_if(keeping.input, s.input),
+                       only_if(keeping.weight, given.weight),
+                       only_if(keeping.residual, s.residual),
+                       only_if(keeping.slopes, given.slopes),
+                       grad,
+                       s.stats,
+                       s.workspace,
+                       s.mask};
+    if (keeping.copies) kept.insert(kept.end(), {s.weight, s.bias, s.slopes});
+    const bool hides = !exact_hooks && torch_private::SavedTensorHooks::program_has_any();
     if (hides) {
       data["hidden"] = variable_list(kept.begin() + kStats, kept.end());
       kept.resize(kStats);
     }
     ctx->save_for_backward(std::move(kept));
-    const bool has_input = s.input.defined() || !grad.defined();
     const auto present =
-        static_cast<uint8_t>(has_input << kInput | s.weight.defined() << kWeight |
+        static_cast<uint8_t>(s.input.defined() << kInput | s.weight.defined() << kWeight |
                              s.bias.defined() << kBias | s.residual.defined() << kResidual |
                              s.slopes.defined() << kSlopes | grad.defined() << kSums);
     data["flags"] =
@@ -74,7 +72,7 @@ class Keeper {
     const auto flags = bit_cast<Flags>(data.at("flags").toInt());
     if (flags.hides) {
       for (Tensor& each : data.at("hidden").toTensorVector()) t.push_back(std::move(each));
-      if (!torch::autograd::get_current_graph_task_keep_graph()) data.erase("hidden");
+      if (!torch_private::backward_retains_graph()) data.erase("hidden");
     }
     for (Tensor* full : {&t[kX], &t[kAddend], &t[kGrad]}) {
       if (full->defined() && full->scalar_type() != type) *full = full->to(type);
@@ -89,11 +87,8 @@ class Keeper {
     if (flags.grouped) saved.group_size = data.at("group_size").toInt();
     grad = t[kGrad];
     if (t.size() > kCopies) {
-      const auto bias = data.find("bias");
-      saved.weight = reattached(t[kCopies], t[kScale]);
-      saved.bias =
-          reattached(t[kCopies + 1], bias == data.end() ? Tensor() : bias->second.toTensor());
-      saved.slopes = reattached(t[kCopies + 2], t[kSlope]);
+      saved.weight = t[kCopies], saved.bias = t[kCopies + 1], saved.slopes = t[kCopies + 2];
+      saved.has_copies = true;
     }
     if (const auto strides = data.find("strides"); strides != data.end()) {
       saved.strides = strides->second.toIntVector();
@@ -113,24 +108,6 @@ class Keeper {
     }
     return list;
   }
-
- private:
-  // Two calls of clone() would add a tenth to a small step.
-  static Tensor copy_of(const Tensor& vector) {
-    if (!vector.defined()) return vector;
-    if (!vector.is_cpu() || is_traced(vector) || !vector.is_contiguous() || vector.is_neg() ||
-        !vector.const_data_ptr()) {
-      return vector.clone();
-    }
-    Tensor copy = at::detail::empty_cpu(vector.sizes(), vector.scalar_type());
-    memcpy(copy.mutable_data_ptr(), vector.const_data_ptr(), vector.nbytes());
-    return copy;
-  }
-
-  // The values of `copy`, with the derivative of `original`.
-  static Tensor reattached(const Tensor& copy, const Tensor& original) {
-    return wants_grad(original) ? copy + (original - original.detach()) : copy;
-  }
 };
 
 // Calls Node::apply with the tensors of `t` spelled out, since that is how autograd finds them.
@@ -144,14 +121,31 @@ using Edge = const OptionalTensor&;
 
 // Backward under create_graph=True. It holds only the gradient that it was given.
 struct NormGradient : torch::autograd::Function<NormGradient> {
+  // ReLU's bits clear the same elements twice over, so the residual's gradient can stand in for the
+  // given one. A norm on the shortcut keeps that same tensor, and then the two share it.
+  static bool keeps_residual_gradient(const Saved& saved, const Wanted& wanted) {
+    return wanted[kResidual] && is_gated(saved.activation) && !leaks(saved.activation);
+  }
+
+  // `grad`, or a copy if the node would keep what the program may still overwrite. Stock saves the
+  // gradient that reaches a norm or a smooth activation, but not one that reaches ReLU or a scale.
+  static Tensor safe_to_keep(const Tensor& grad, const Saved& saved, const Wanted& wanted) {
+    const bool is_scaled = saved.weight.defined() && saved.weight.dim() == 2;
+    const bool stock_saves_it =
+        needs_argument(saved.activation) ||
+        (saved.activation == kIdentity && saved.input.defined() && !is_scaled);
+    const bool is_safe =
+        stock_saves_it || keeps_residual_gradient(saved, wanted) ||
+        (torch_private::is_plain_memory(grad) && torch_private::is_sole_reference(grad));
+    return is_safe ? grad : own_copy(grad, "grad_output");
+  }
+
   static variable_list forward(AutogradContext* ctx, Edge, Edge, Edge, Edge, Edge,
                                const Tensor& grad, const Saved& saved, const Wanted& wanted) {
     Gradients grads = saved.gradients(grad, wanted);
-    // Once through a gate that does not leak, it serves as well, and a shortcut's norm may keep it
-    // too.
-    const bool is_alike =
-        wanted[kResidual] && is_gated(saved.activation) && !leaks(saved.activation);
-    Keeper::save(ctx, saved, false, is_alike ? grads[kResidual] : grad);
+    const Keeping as_before{true, !saved.has_copies, true, false, saved.has_copies};
+    Keeper::save(ctx, saved, saved, as_before, false,
+                 keeps_residual_gradient(saved, wanted) ? grads[kResidual] : grad);
     ctx->saved_data["results"] = wanted;
     ctx->saved_data["type"] = grad.scalar_type();
     variable_list results;
@@ -184,17 +178,17 @@ ForwardResults run_forward(const Transform& t, const Tensor& input, const Settin
   const bool update = s.training && or_undefined(s.running_mean).defined();
   if (s.counter || s.inplace) {
     ForwardResults results = Operator<norm_forward_into>::call(
-        "dnnl_norm::_batch_norm_forward_into", t, s.inplace ? OptionalTensor(input) : std::nullopt,
-        input, s.running_mean, s.running_var, update ? std::optional(s.momentum) : std::nullopt,
-        s.counter, s.cumulative, for_backward);
+        "dnnl_norm::_norm_forward_into", t, s.inplace ? OptionalTensor(input) : std::nullopt, input,
+        s.running_mean, s.running_var, update ? std::optional(s.momentum) : std::nullopt, s.counter,
+        s.cumulative, for_backward);
     if (s.inplace) std::get<0>(results) = input;
     return results;
   }
   if (update) {
-    return Operator<norm_update>::call("dnnl_norm::_batch_norm_update", t, input, *s.running_mean,
+    return Operator<norm_update>::call("dnnl_norm::_norm_update", t, input, *s.running_mean,
                                        or_undefined(s.running_var), s.momentum, for_backward);
   }
-  return Operator<norm_forward>::call("dnnl_norm::_batch_norm_forward", t, input, s.running_mean,
+  return Operator<norm_forward>::call("dnnl_norm::_norm_forward", t, input, s.running_mean,
                                       s.running_var, for_backward);
 }
 
@@ -203,16 +197,25 @@ struct NormFunction : torch::autograd::Function<Named> {
   static constexpr bool is_traceable = true;
 
   static Tensor forward(AutogradContext* ctx, Edge input, Edge, Edge, Edge, Edge,
-                        const Transform& t, const Settings& s, bool keep_input,
+                        const Transform& t, const Settings& s, const Keeping& keeping,
                         ForwardResults* results) {
+    // Without the input no gradient goes through the statistics, just as if they were frozen.
+    Saved saved{t, *input, {}, {}, !s.training || !keeping.input};
+    if (keeping.copies) {
+      saved.weight = own_copy(t.weight, "weight");
+      saved.bias = own_copy(t.bias, "bias");
+      saved.slopes = own_copy(t.slopes, "negative_slope");
+    }
     Tensor output;
-    auto& [unused, stats, workspace] = *results;
-    std::tie(output, stats, workspace) = run_forward(t, *input, s, true);
+    std::tie(output, saved.stats, saved.workspace) = run_forward(saved, *input, s, true);
+    *results = {Tensor(), saved.stats, saved.workspace};
     if (s.inplace) ctx->mark_dirty({*input});
-    Saved saved{t, keep_input ? *input : Tensor(), stats, workspace, !s.training};
-    // Whatever layout a hook gives the input, backward then seldom has to reorder the workspace.
-    if (workspace.defined() && !is_traced(output)) saved.strides = output.strides().vec();
-    Keeper::save(ctx, saved, s.exact_hooks);
+    // Backward is quickest in forward's layout. A hook may change the input's, or there is no
+    // input.
+    const bool knows_layout =
+        !is_traced(output) || !(keeping.input || torch_private::has_symbolic_shape(output));
+    if (saved.workspace.defined() && knows_layout) saved.strides = output.strides().vec();
+    Keeper::save(ctx, saved, t, keeping, s.exact_hooks);
     return output;
   }
 
@@ -225,7 +228,8 @@ struct NormFunction : torch::autograd::Function<Named> {
       return kept.results(saved.gradients(grad, wanted, can_overwrite_gradient(grad)));
     }
     if (!is_ordinary_gradient(grad)) return kept.results(saved.composite_gradients(grad));
-    const variable_list list = record<NormGradient>(saved.input, saved, grad, saved, wanted);
+    const Tensor given = NormGradient::safe_to_keep(grad, saved, wanted);
+    const variable_list list = record<NormGradient>(saved.input, saved, given, saved, wanted);
     return kept.results(NormGradient::in_places(list, wanted));
   }
 };
@@ -270,32 +274,49 @@ ForwardResults update_with_autograd(const Transform& t, const Tensor& input,
   return as_operator(t, input, {running_mean, running_var, true, momentum}, for_backward);
 }
 
+std::tuple<bool, bool, bool, bool, bool> norm_keeping(ActivationName activation, bool frozen,
+                                                      Wanted wanted, bool slopes_are_cast) {
+  const Keeping k = Keeping::choose(parse_activation(activation), frozen, wanted, slopes_are_cast);
+  return {k.input, k.weight, k.residual, k.slopes, k.copies};
+}
+
 }  // namespace
 
 ForwardResults differentiable_forward(const Transform& t, const Tensor& input, Settings s,
                                       bool for_backward) {
-  bool recording = false;
   for (const Tensor* each : {&input, &t.weight, &t.bias, &t.residual, &t.slopes}) {
     TORCH_CHECK_NOT_IMPLEMENTED(!has_tangent(*each),
                                 "expected no forward-mode tangent: for those, call "
                                 "the function in torch_dnnl_norm.functional");
-    recording = recording || wants_grad(*each);
   }
-  const bool traced = (recording || s.inplace) && is_traced(input);
-  const bool keep_input =
-      recording && (s.training || traced || needs_argument(t.activation) || wants_grad(t.weight));
-  s.inplace = s.inplace && !keep_input && !traced && can_overwrite(input, t, s, recording);
+  const Wanted wanted{wants_grad(input), wants_grad(t.weight), wants_grad(t.bias),
+                      wants_grad(t.residual), wants_grad(t.slopes)};
+  const bool recording = wanted != Wanted{};
+  Keeping keeping = Keeping::choose(t.activation, !s.training, wanted,
+                                    t.slopes.defined() && t.slopes.dtype() != input.dtype());
+  // The kernels take the shape of the bias's gradient from the bias, if it is one for each sample.
+  keeping.copies = keeping.copies || (wanted[kBias] && t.bias.dim() == 2);
+  s.inplace = s.inplace && !(recording && (keeping.input || s.training)) && !is_traced(input) &&
+              can_overwrite(input, t, s, recording);
   if (!recording) return run_forward(t, input, s, for_backward);
   ForwardResults results;
-  std::get<0>(results) = t.group_size
-                             ? record<GroupNormFunction>(input, t, t, s, keep_input, &results)
-                             : record<BatchNormFunction>(input, t, t, s, keep_input, &results);
+  Tensor output = t.group_size ? record<GroupNormFunction>(input, t, t, s, keeping, &results)
+                               : record<BatchNormFunction>(input, t, t, s, keeping, &results);
+  std::get<0>(results) = std::move(output);
   return results;
 }
 
+// Keeping::choose, for Python.
+TORCH_LIBRARY_FRAGMENT(dnnl_norm, m) {
+  m.def(
+      "_norm_keeping(str? activation, bool frozen, bool[6] wanted, bool slopes_are_cast) -> "
+      "(bool, bool, bool, bool, bool)",
+      norm_keeping);
+}
+
 TORCH_LIBRARY_IMPL(dnnl_norm, Autograd, m) {
-  m.impl("_batch_norm_forward", Operator<forward_with_autograd>::kernel);
-  m.impl("_batch_norm_update", Operator<update_with_autograd>::kernel);
+  m.impl("_norm_forward", Operator<forward_with_autograd>::kernel);
+  m.impl("_norm_update", Operator<update_with_autograd>::kernel);
 }
 
 }  // namespace dnnl_norm

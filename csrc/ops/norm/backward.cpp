@@ -114,9 +114,9 @@ struct Backward {
       return;
     }
     const bool gated = is_gated(transform.activation);
-    const auto contiguous = transform.other_layout(like(), preferred, gated);
-    const Layout& layout = contiguous ? *contiguous : preferred;
     DeviceContext context(like().device());
+    const auto contiguous = transform.other_layout(like(), preferred, gated, context.backend());
+    const Layout& layout = contiguous ? *contiguous : preferred;
     NormBackward args{};
     const Tensor mask = transform.describe(args, like(), layout);
     args.mean = channel_vector(stats, "stats", 0);
@@ -208,10 +208,9 @@ TORCH_LIBRARY_FRAGMENT(dnnl_norm, m) {
       Transform::kSchema + std::string(") -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)");
   // `rank_sums` holds each rank's sums, and `count` the values that they have in a channel.
   define_kernel(
-      m,
-      "_batch_norm_backward(" + saved + "int[] strides, Tensor? rank_sums, Tensor? count, " + rest,
+      m, "_norm_backward(" + saved + "int[] strides, Tensor? rank_sums, Tensor? count, " + rest,
       Operator<norm_backward>::kernel);
-  define_kernel(m, "_batch_norm_backward_into(Tensor(a!) grad_input, " + saved + rest,
+  define_kernel(m, "_norm_backward_into(Tensor(a!) grad_input, " + saved + rest,
                 Operator<norm_backward_into>::kernel);
 }
 

@@ -36,14 +36,14 @@ void check_call(const Transform& t, const Tensor& input, const Settings& s) {
                     input.sym_sizes());
 }
 
-ForwardResults checked_forward(Transform t, const Tensor& input, const Settings& s) {
+Tensor checked_forward(Transform t, const Tensor& input, const Settings& s) {
   // Stock takes a parameter of any shape that has a value per channel.
   for (Tensor* vector : {&t.weight, &t.bias}) {
     if (vector->defined() && vector->dim() != 1) *vector = vector->reshape({-1});
   }
   check_call(t, input, s);
   t.fit_epilogue(input);
-  return differentiable_forward(t, input, s, false);
+  return std::get<0>(differentiable_forward(t, input, s, false));
 }
 
 Tensor batch_norm(const Tensor& input, const OptionalTensor& running_mean,
@@ -51,9 +51,9 @@ Tensor batch_norm(const Tensor& input, const OptionalTensor& running_mean,
                   const OptionalTensor& bias, bool training, double momentum, double eps,
                   ActivationName activation, double slope, const OptionalTensor& residual,
                   const OptionalTensor& slopes, const OptionalTensor& mask) {
-  return std::get<0>(
-      checked_forward(Transform::of(weight, bias, residual, eps, activation, slope, slopes, mask),
-                      input, {running_mean, running_var, training, momentum}));
+  return checked_forward(
+      Transform::of(weight, bias, residual, eps, activation, slope, slopes, mask), input,
+      {running_mean, running_var, training, momentum});
 }
 
 Tensor accepts_as_length(const Tensor& input, const OptionalTensor& running_mean,
@@ -67,19 +67,16 @@ Tensor accepts_as_length(const Tensor& input, const OptionalTensor& running_mean
 
 }  // namespace
 
-std::tuple<Tensor, Tensor> batch_norm_eager(const Transform& transform, const Tensor& input,
-                                            const OptionalTensor& running_mean,
-                                            const OptionalTensor& running_var, bool training,
-                                            double momentum, bool inplace,
-                                            const OptionalTensor& counter, bool cumulative,
-                                            bool exact_hooks) {
+Tensor batch_norm_eager(const Transform& transform, const Tensor& input,
+                        const OptionalTensor& running_mean, const OptionalTensor& running_var,
+                        bool training, double momentum, bool inplace, const OptionalTensor& counter,
+                        bool cumulative, bool exact_hooks) {
   TORCH_CHECK_VALUE(or_undefined(counter).defined() ? training : !cumulative,
                     "expected a counter only in training, and one for a cumulative average");
-  auto [output, stats, workspace] =
-      checked_forward(transform, input,
-                      {running_mean, running_var, training, momentum, inplace,
-                       or_none(or_undefined(counter)), cumulative, exact_hooks});
-  return {output.is_same(input) ? Tensor() : std::move(output), std::move(stats)};
+  Tensor output = checked_forward(transform, input,
+                                  {running_mean, running_var, training, momentum, inplace,
+                                   or_none(or_undefined(counter)), cumulative, exact_hooks});
+  return output.is_same(input) ? Tensor() : output;
 }
 
 bool batch_norm_accepts(const Tensor& input, const OptionalTensor& running_mean,
@@ -109,7 +106,7 @@ TORCH_LIBRARY_FRAGMENT(dnnl_norm, m) {
          c10::str("_batch_norm_eager(Tensor(c!) input, Tensor(a!)? running_mean, Tensor(b!)? "
                   "running_var, bool training, float momentum, bool inplace, Tensor(d!)? counter, "
                   "bool cumulative, bool exact_hooks, ",
-                  Transform::kSchema, ") -> (Tensor, Tensor)"),
+                  Transform::kSchema, ") -> Tensor"),
          Use::kEagerOnly);
   // The answer is the result's length, since Dynamo can read a shape and cannot trace a bool.
   define(m,

@@ -5,14 +5,11 @@
 
 namespace dnnl_norm {
 
-// The kernel of _batch_norm_eager. Returns the output, unless it has overwritten the input, and the
-// stats, if it has recorded a node.
-std::tuple<Tensor, Tensor> batch_norm_eager(const Transform& transform, const Tensor& input,
-                                            const OptionalTensor& running_mean,
-                                            const OptionalTensor& running_var, bool training,
-                                            double momentum, bool inplace,
-                                            const OptionalTensor& counter, bool cumulative,
-                                            bool exact_hooks);
+// The kernel of _batch_norm_eager. Returns the output, or nothing if it has overwritten the input.
+Tensor batch_norm_eager(const Transform& transform, const Tensor& input,
+                        const OptionalTensor& running_mean, const OptionalTensor& running_var,
+                        bool training, double momentum, bool inplace, const OptionalTensor& counter,
+                        bool cumulative, bool exact_hooks);
 
 // Whether batch_norm would run the kernels on these arguments, and not raise. It changes nothing.
 bool batch_norm_accepts(const Tensor& input, const OptionalTensor& running_mean,

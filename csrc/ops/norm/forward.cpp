@@ -73,9 +73,10 @@ struct Forward {
       if (counter.defined()) counter.add_(1);
       return;
     }
-    const auto contiguous = transform.other_layout(input, preferred, keeps_bits());
-    const Layout& layout = contiguous ? *contiguous : preferred;
     DeviceContext context(input.device());
+    const auto contiguous =
+        transform.other_layout(input, preferred, keeps_bits(), context.backend());
+    const Layout& layout = contiguous ? *contiguous : preferred;
     NormForward args{};
     const Tensor mask = transform.describe(args, input, layout);
     const Tensor x = layout.arrange(input, "input");
@@ -204,26 +205,25 @@ TORCH_LIBRARY_FRAGMENT(dnnl_norm, m) {
   const std::string transform = Transform::kSchema;
   const std::string rest = "bool for_backward, " + transform + ") -> (Tensor, Tensor, Tensor)";
   // Given statistics are constants.
-  define_kernel(m, "_batch_norm_forward(Tensor input, Tensor? mean, Tensor? variance, " + rest,
-                Operator<norm_forward>::kernel, Derivative::kInAutogradFile);
+  define_kernel(m, "_norm_forward(Tensor input, Tensor? mean, Tensor? variance, " + rest,
+                Operator<norm_forward>::kernel, Derivative::kRegisteredApart);
   define_kernel(m,
-                "_batch_norm_update(Tensor input, Tensor(a!) running_mean, Tensor(b!) running_var, "
+                "_norm_update(Tensor input, Tensor(a!) running_mean, Tensor(b!) running_var, "
                 "float momentum, " +
                     rest,
-                Operator<norm_update>::kernel, Derivative::kInAutogradFile);
+                Operator<norm_update>::kernel, Derivative::kRegisteredApart);
   // It returns the output only if it is given none. With a momentum, `mean` and `variance` are
   // running statistics to update, and there may be a counter to advance.
   define_kernel(m,
-                "_batch_norm_forward_into(Tensor(c!)? output, Tensor input, Tensor(a!)? mean, "
+                "_norm_forward_into(Tensor(c!)? output, Tensor input, Tensor(a!)? mean, "
                 "Tensor(b!)? variance, float? momentum, Tensor(d!)? counter, bool cumulative, " +
                     rest,
                 Operator<norm_forward_into>::kernel);
-  // Returns a row for _batch_norm_merge.
-  define_kernel(m, "_batch_norm_stats(Tensor input, Tensor? mask=None) -> Tensor", norm_stats);
+  // Returns a row for _norm_merge.
+  define_kernel(m, "_norm_stats(Tensor input, Tensor? mask=None) -> Tensor", norm_stats);
   // Returns the output and the workspace. Only its caller knows how `stats` depends on the input.
-  define_kernel(
-      m, "_batch_norm_apply(Tensor input, Tensor stats, " + transform + ") -> (Tensor, Tensor)",
-      Operator<norm_apply>::kernel);
+  define_kernel(m, "_norm_apply(Tensor input, Tensor stats, " + transform + ") -> (Tensor, Tensor)",
+                Operator<norm_apply>::kernel);
 }
 
 }  // namespace dnnl_norm

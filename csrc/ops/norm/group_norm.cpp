@@ -5,6 +5,7 @@
 #include <ATen/ops/empty.h>
 
 #include "ops/checks.h"
+#include "ops/copy.h"
 #include "ops/norm/autograd.h"
 #include "ops/norm/counter.h"
 #include "ops/registration.h"
@@ -95,15 +96,26 @@ struct GroupCall {
     return values.reshape_symint({shape[0], shape[1]}).to(compute_type(input.scalar_type()));
   }
 
-  // They only change each cell's weight and bias, and autograd follows that.
-  void scale_and_shift(const OptionalTensor& sample_scale, const OptionalTensor& sample_shift) {
-    const Tensor scale = for_each_cell(or_undefined(sample_scale), "sample_scale");
+  // The scale and the shift only change each cell's weight and bias, and autograd follows that.
+  // Both those products and the norm's node save their operands. Each operand that stock would not
+  // save is copied first, since the program is free to overwrite it.
+  void prepare_parameters(const OptionalTensor& sample_scale, const OptionalTensor& sample_shift) {
+    Tensor scale = for_each_cell(or_undefined(sample_scale), "sample_scale");
     const Tensor shift = for_each_cell(or_undefined(sample_shift), "sample_shift");
     Tensor &weight = transform.weight, &bias = transform.bias;
+    // Only then does stock's norm have a node, and its product with the scale save the scale.
+    const bool norm_records = wants_grad(input) || wants_grad(weight) || wants_grad(bias);
+    // Stock's InstanceNorm saves a repeated weight, and never the caller's.
+    if (wants_grad(scale) || (norm_records ? !num_groups : wants_grad(shift))) {
+      weight = own_copy(weight, "weight");
+    }
+    if (wants_grad(scale)) bias = own_copy(bias, "bias");
+    if (!norm_records && (wants_grad(scale) || wants_grad(shift))) {
+      scale = own_copy(scale, "sample_scale");
+    }
     if (scale.defined()) {
       weight = (weight.defined() ? scale * weight : scale).contiguous();
-      // The product saves its factors, and stock leaves the bias free to change.
-      if (bias.defined()) bias = (scale * bias.clone()).contiguous();
+      if (bias.defined()) bias = (scale * bias).contiguous();
     }
     if (shift.defined()) bias = (bias.defined() ? shift + bias : shift).contiguous();
   }
@@ -119,17 +131,13 @@ struct GroupCall {
     running_var.copy_(variance);
   }
 
-  ForwardResults run(const OptionalTensor& sample_scale, const OptionalTensor& sample_shift,
-                     bool inplace = false, bool exact_hooks = false) {
+  Tensor run(const OptionalTensor& sample_scale, const OptionalTensor& sample_shift,
+             bool inplace = false, bool exact_hooks = false) {
     check_norm_rank(input);
     transform.fit_epilogue(input);
     check();
     if (inplace && use_input_stats) check_running_apart_from_input();
-    if (!num_groups && transform.weight.defined() && c10::GradMode::is_enabled()) {
-      transform.weight =
-          transform.weight.clone();  // Stock's InstanceNorm leaves it free to change.
-    }
-    scale_and_shift(sample_scale, sample_shift);
+    prepare_parameters(sample_scale, sample_shift);
     const int64_t size =
         num_groups ? input.sym_size(1).guard_int(__FILE__, __LINE__) / *num_groups : 1;
     transform.group_size = std::max<int64_t>(size, 1);
@@ -142,9 +150,9 @@ struct GroupCall {
                          !TORCH_GUARD_OR_FALSE(input.sym_numel().sym_eq(0));
     Settings settings{mean, variance, use_input_stats, 0, inplace};
     settings.exact_hooks = exact_hooks;
-    ForwardResults results = differentiable_forward(transform, input, settings, updates);
-    if (updates) update_running(std::get<1>(results));
-    return results;
+    auto [output, stats, workspace] = differentiable_forward(transform, input, settings, updates);
+    if (updates) update_running(stats);
+    return output;
   }
 };
 
@@ -154,7 +162,7 @@ Tensor group_norm(const Tensor& input, int64_t num_groups, const OptionalTensor&
                   const OptionalTensor& sample_scale, const OptionalTensor& sample_shift) {
   GroupCall call{Transform::of(weight, bias, residual, eps, activation, slope, slopes, {}), input,
                  num_groups};
-  return std::get<0>(call.run(sample_scale, sample_shift));
+  return call.run(sample_scale, sample_shift);
 }
 
 Tensor instance_norm(const Tensor& input, const OptionalTensor& running_mean,
@@ -163,10 +171,9 @@ Tensor instance_norm(const Tensor& input, const OptionalTensor& running_mean,
                      ActivationName activation, double slope, const OptionalTensor& residual,
                      const OptionalTensor& slopes, const OptionalTensor& sample_scale,
                      const OptionalTensor& sample_shift) {
-  return std::get<0>(
-      group_norm_eager(Transform::of(weight, bias, residual, eps, activation, slope, slopes, {}),
-                       input, {}, running_mean, running_var, use_input_stats, momentum,
-                       sample_scale, sample_shift, false, false));
+  return group_norm_eager(Transform::of(weight, bias, residual, eps, activation, slope, slopes, {}),
+                          input, {}, running_mean, running_var, use_input_stats, momentum,
+                          sample_scale, sample_shift, false, false);
 }
 
 Tensor group_accepts_as_length(const Tensor& input, std::optional<int64_t> num_groups,
@@ -182,11 +189,11 @@ Tensor group_accepts_as_length(const Tensor& input, std::optional<int64_t> num_g
 
 }  // namespace
 
-std::tuple<Tensor, Tensor, Tensor, Tensor> group_norm_eager(
-    const Transform& transform, const Tensor& input, std::optional<int64_t> num_groups,
-    const OptionalTensor& running_mean, const OptionalTensor& running_var, bool use_input_stats,
-    double momentum, const OptionalTensor& sample_scale, const OptionalTensor& sample_shift,
-    bool inplace, bool exact_hooks) {
+Tensor group_norm_eager(const Transform& transform, const Tensor& input,
+                        std::optional<int64_t> num_groups, const OptionalTensor& running_mean,
+                        const OptionalTensor& running_var, bool use_input_stats, double momentum,
+                        const OptionalTensor& sample_scale, const OptionalTensor& sample_shift,
+                        bool inplace, bool exact_hooks) {
   TORCH_CHECK_VALUE(!num_groups || !or_undefined(running_mean).defined(),
                     "expected running statistics only without num_groups");
   TORCH_CHECK_VALUE(!transform.mask.defined() && !transform.group_size,
@@ -194,12 +201,8 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> group_norm_eager(
   GroupCall call{
       transform,       input,   num_groups, or_undefined(running_mean), or_undefined(running_var),
       use_input_stats, momentum};
-  auto [output, stats, workspace] = call.run(sample_scale, sample_shift, inplace, exact_hooks);
-  const auto if_new = [](const Tensor& now, const Tensor& given) {
-    return now.is_same(given) ? Tensor() : now;
-  };
-  return {if_new(output, input), std::move(stats), if_new(call.transform.weight, transform.weight),
-          if_new(call.transform.bias, transform.bias)};
+  Tensor output = call.run(sample_scale, sample_shift, inplace, exact_hooks);
+  return output.is_same(input) ? Tensor() : output;
 }
 
 bool group_norm_accepts(const Tensor& input, std::optional<int64_t> num_groups,
@@ -240,7 +243,7 @@ TORCH_LIBRARY_FRAGMENT(dnnl_norm, m) {
              "_group_norm_eager(Tensor(c!) input, int? num_groups, Tensor(a!)? running_mean, "
              "Tensor(b!)? running_var, bool use_input_stats, float momentum, Tensor? sample_scale, "
              "Tensor? sample_shift, bool inplace, bool exact_hooks, ",
-             Transform::kSchema, ") -> (Tensor, Tensor, Tensor, Tensor)"),
+             Transform::kSchema, ") -> Tensor"),
          Use::kEagerOnly);
   define(m,
          "_group_norm_accepts(Tensor input, int? num_groups, Tensor? running_mean, Tensor? "

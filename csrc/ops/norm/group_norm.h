@@ -5,14 +5,13 @@
 
 namespace dnnl_norm {
 
-// The kernel of _group_norm_eager. Without `num_groups` it is InstanceNorm. Returns the output,
-// unless it has overwritten the input; the stats, if it has recorded a node; and the weight and the
-// bias that the kernels got, where a sample's scale or shift has changed them.
-std::tuple<Tensor, Tensor, Tensor, Tensor> group_norm_eager(
-    const Transform& transform, const Tensor& input, std::optional<int64_t> num_groups,
-    const OptionalTensor& running_mean, const OptionalTensor& running_var, bool use_input_stats,
-    double momentum, const OptionalTensor& sample_scale, const OptionalTensor& sample_shift,
-    bool inplace, bool exact_hooks);
+// The kernel of _group_norm_eager. Without `num_groups` it is InstanceNorm. Returns the output, or
+// nothing if it has overwritten the input.
+Tensor group_norm_eager(const Transform& transform, const Tensor& input,
+                        std::optional<int64_t> num_groups, const OptionalTensor& running_mean,
+                        const OptionalTensor& running_var, bool use_input_stats, double momentum,
+                        const OptionalTensor& sample_scale, const OptionalTensor& sample_shift,
+                        bool inplace, bool exact_hooks);
 
 // Whether stock and the kernels would both take these arguments. It changes nothing.
 bool group_norm_accepts(const Tensor& input, std::optional<int64_t> num_groups,

@@ -19,11 +19,10 @@ void check_running(const Tensor& running, const char* name, const Tensor& rows, 
   check_disjoint(running, name, rows, "rows");
 }
 
-std::tuple<Tensor, Tensor, Tensor> batch_norm_merge(const Tensor& rows,
-                                                    const OptionalTensor& running_mean,
-                                                    const OptionalTensor& running_var,
-                                                    double momentum, const OptionalTensor& counter,
-                                                    bool cumulative) {
+std::tuple<Tensor, Tensor, Tensor> norm_merge(const Tensor& rows,
+                                              const OptionalTensor& running_mean,
+                                              const OptionalTensor& running_var, double momentum,
+                                              const OptionalTensor& counter, bool cumulative) {
   TORCH_CHECK(rows.defined(), "expected rows to be a tensor, but got None");
   TORCH_CHECK(rows.scalar_type() == at::kDouble && rows.dim() == 2 && rows.size(0) > 0 &&
                   rows.size(1) > 1 && rows.size(1) % 2 == 1,
@@ -67,10 +66,10 @@ std::tuple<Tensor, Tensor, Tensor> batch_norm_merge(const Tensor& rows,
 // every rank accepted its input.
 TORCH_LIBRARY_FRAGMENT(dnnl_norm, m) {
   define_kernel(m,
-                "_batch_norm_merge(Tensor rows, Tensor(a!)? running_mean, Tensor(b!)? running_var, "
+                "_norm_merge(Tensor rows, Tensor(a!)? running_mean, Tensor(b!)? running_var, "
                 "float momentum, Tensor(c!)? counter=None, bool cumulative=False) -> (Tensor, "
                 "Tensor, Tensor)",
-                batch_norm_merge, Derivative::kNone, Use::kEagerOnly);
+                norm_merge, Derivative::kNone, Use::kEagerOnly);
 }
 
 }  // namespace dnnl_norm

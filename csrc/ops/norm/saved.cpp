@@ -14,14 +14,14 @@ Gradients Saved::gradients(const Tensor& grad, Wanted wanted, bool disposable) c
   const bool in_place = disposable && wanted[kInput] && !passes_through &&
                         (!input.defined() || input.sizes() == grad.sizes()) &&
                         Layout(input.defined() ? input : grad, strides).describes(grad);
-  Gradients grads = std::apply(
-      [](auto&&... each) { return Gradients{std::move(each)...}; },
-      in_place ? Operator<norm_backward_into>::call("dnnl_norm::_batch_norm_backward_into", *this,
-                                                    grad, grad, or_none(input), stats,
-                                                    or_none(workspace), frozen, wanted)
-               : Operator<norm_backward>::call("dnnl_norm::_batch_norm_backward", *this, grad,
-                                               or_none(input), stats, or_none(workspace), frozen,
-                                               wanted, strides, {}, {}));
+  Gradients grads =
+      std::apply([](auto&&... each) { return Gradients{std::move(each)...}; },
+                 in_place ? Operator<norm_backward_into>::call(
+                                "dnnl_norm::_norm_backward_into", *this, grad, grad, or_none(input),
+                                stats, or_none(workspace), frozen, wanted)
+                          : Operator<norm_backward>::call("dnnl_norm::_norm_backward", *this, grad,
+                                                          or_none(input), stats, or_none(workspace),
+                                                          frozen, wanted, strides, {}, {}));
   if (in_place) grads[kInput] = grad;
   if (passes_through) grads[kResidual] = grad;
   return grads;

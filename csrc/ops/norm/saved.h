@@ -12,6 +12,7 @@ struct Saved : Transform {
   Tensor input, stats, workspace;
   bool frozen;
   std::vector<int64_t> strides;  // Of forward's output, if they are known.
+  bool has_copies = false;       // The weight, the bias and the slopes are the node's own copies.
 
   // On the kernels. If `disposable`, the input's gradient may take the place of `grad`.
   Gradients gradients(const Tensor& grad, Wanted wanted, bool disposable = false) const;

@@ -54,7 +54,7 @@ void add_to(Tensor& total, const Tensor& term) {
 
 // The apply phase alone.
 Tensor apply(const Saved& s) {
-  return std::get<0>(Operator<norm_forward>::call("dnnl_norm::_batch_norm_forward", s, s.input,
+  return std::get<0>(Operator<norm_forward>::call("dnnl_norm::_norm_forward", s, s.input,
                                                   s.stats[0], s.stats[1], false));
 }
 
@@ -138,11 +138,7 @@ Gradients on_kernels(const Saved& s, const Tensor& grad, const Gradients& of_res
 }  // namespace
 
 bool is_ordinary_gradient(const Tensor& grad) {
-  using Key = c10::DispatchKey;
-  constexpr c10::DispatchKeySet kWrappers{Key::Batched, Key::FuncTorchBatched,
-                                          Key::FuncTorchGradWrapper};
-  return !has_tangent(grad) && !is_traced(grad) && !grad.key_set().has_any(kWrappers) &&
-         !c10::impl::tls_is_dispatch_key_included(Key::FuncTorchDynamicLayerFrontMode);
+  return !has_tangent(grad) && !is_traced(grad) && !torch_private::is_transformed(grad);
 }
 
 Gradients second_gradients(Saved saved, Tensor grad, Gradients of_results) {

@@ -26,6 +26,7 @@ struct TensorMath {
   static Tensor not_less_equal(const Tensor& a, const Tensor& b) { return ~(a <= b); }
   static Tensor fma(const Tensor& a, const Tensor& b, const Tensor& c) { return a * b + c; }
   static Tensor exp(const Tensor& x) { return x.exp(); }
+  static Tensor one_plus_exp(const Tensor& x) { return 1 + x.exp(); }
   static Tensor expm1(const Tensor& x) { return x.expm1(); }
   static Tensor at_most(const Tensor& x, double limit) { return at::where(x > limit, limit, x); }
   // At 0 it has the derivative of one side, as the formula around it does.

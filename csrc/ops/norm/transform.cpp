@@ -107,12 +107,13 @@ void Transform::check_parameter(const Tensor& parameter, const char* name,
 }
 
 std::optional<Layout> Transform::other_layout(const Tensor& like, const Layout& preferred,
-                                              bool has_bits) const {
+                                              bool has_bits, const Backend& backend) const {
   bool fits = !has_bits || !preferred.has_too_many_axes();
   if (group_size && like.size(0) > 1) {
     const int64_t per_sample = like.numel() / like.size(0), channels = like.size(1);
     const bool planar = channels == 1 || preferred.stride(1) * channels == per_sample;
-    const bool channels_last = preferred.stride(1) == 1 && per_sample % kSampleAlignment == 0;
+    const bool aligned = !backend.needs_aligned_samples || per_sample % kSampleAlignment == 0;
+    const bool channels_last = preferred.stride(1) == 1 && aligned;
     fits = fits && preferred.stride(0) == per_sample && (planar || channels_last);
   }
   return fits ? std::nullopt : std::optional(Layout::contiguous(like));

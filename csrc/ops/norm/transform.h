@@ -3,7 +3,7 @@
 
 #include <string_view>
 
-#include "common/norm.h"
+#include "common/backend.h"
 #include "ops/dispatch.h"
 #include "ops/layout.h"
 
@@ -49,8 +49,8 @@ struct Transform : Epilogue<Tensor, Tensor> {
   void check_stats(const Tensor& stats, const Tensor& input) const;
   Tensor new_stats(const Tensor& input) const;
   // The contiguous layout, if the kernels cannot run in `preferred`.
-  std::optional<Layout> other_layout(const Tensor& like, const Layout& preferred,
-                                     bool has_bits) const;
+  std::optional<Layout> other_layout(const Tensor& like, const Layout& preferred, bool has_bits,
+                                     const Backend& backend) const;
   void check_apart_from(const Tensor& written, const char* name) const;
   // All but the residual. The result holds the mask's bytes, which `problem` then points to.
   [[nodiscard]] Tensor describe(NormProblem& problem, const Tensor& like,
