@@ -15,6 +15,8 @@ CUDA = ["cuda"] if dn.info().cuda and torch.cuda.is_available() else []
 BACKENDS = [*_library.usable_cpu_isas(), "cuda_emulated", *CUDA]
 # How a skip's reason tells of a missing package or program. The first is importorskip's.
 NOT_INSTALLED = re.compile("could not import|install|nvcc")
+# The tests' tensors are small, and must take the same path under recompute as large ones.
+os.environ.setdefault("DNNL_NORM_SMALLEST_REBUILT", "0")
 
 
 def pytest_addoption(parser):

@@ -1,7 +1,5 @@
 // A short cut from Python to the norms' operators. On a small tensor, going through torch.ops
 // costs more than the kernel does.
-#include <ATen/PythonTorchFunctionTLS.h>
-#include <ATen/SavedTensorHooks.h>
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <torch/csrc/Exceptions.h>
 #include <torch/csrc/autograd/python_variable.h>
@@ -13,19 +11,19 @@
 namespace {
 
 using dnnl_norm::OptionalTensor, dnnl_norm::Tensor;
+namespace torch_private = dnnl_norm::torch_private;
 
 // No mode, transform, tracer or saved-tensor hook is active.
 bool is_plain_eager() {
-  return c10::default_included_set.isSupersetOf(
-             c10::impl::tls_local_dispatch_key_set().included_) &&
-         !at::impl::torch_function_mode_enabled() && !at::SavedTensorDefaultHooks::get_hooks();
+  return torch_private::is_plain_eager() && !torch_private::SavedTensorHooks::program_has_any();
 }
 
 bool read_tensor(PyObject* object, OptionalTensor& tensor) {
   if (object == Py_None) return true;
   if (!THPVariable_CheckExact(object)) return false;
   tensor = THPVariable_Unpack(object);
-  return tensor->layout() == at::kStrided && !tensor->is_nested() && !tensor->_fw_grad(0).defined();
+  return tensor->layout() == at::kStrided && !tensor->is_nested() &&
+         !torch_private::has_tangent(*tensor);
 }
 
 bool read_float(PyObject* object, double& value) {
@@ -81,9 +79,9 @@ PyObject* batch_norm(PyObject*, PyObject* const* args, Py_ssize_t count) {
   Tensor output;
   {
     const pybind11::gil_scoped_release release;
-    output = std::get<0>(op.call(*input, mean, variance, args[5] == Py_True, momentum,
-                                 args[11] == Py_True, counter, cumulative, false, weight, bias,
-                                 residual, eps, activation, slope, slopes, mask, 0));
+    output =
+        op.call(*input, mean, variance, args[5] == Py_True, momentum, args[11] == Py_True, counter,
+                cumulative, false, weight, bias, residual, eps, activation, slope, slopes, mask, 0);
   }
   return THPVariable_Wrap(std::move(output.defined() ? output : *input));
   END_HANDLE_TH_ERRORS
@@ -166,10 +164,9 @@ PyObject* group_norm(PyObject*, PyObject* const* args, Py_ssize_t count) {
   Tensor output;
   {
     const pybind11::gil_scoped_release release;
-    output = std::get<0>(op.call(*call.input, call.groups, call.mean, call.variance,
-                                 call.use_input_stats, call.momentum, scale, shift,
-                                 rest[5] == Py_True, false, call.weight, call.bias, residual,
-                                 call.eps, activation, slope, slopes, {}, 0));
+    output = op.call(*call.input, call.groups, call.mean, call.variance, call.use_input_stats,
+                     call.momentum, scale, shift, rest[5] == Py_True, false, call.weight, call.bias,
+                     residual, call.eps, activation, slope, slopes, {}, 0);
   }
   return THPVariable_Wrap(std::move(output.defined() ? output : *call.input));
   END_HANDLE_TH_ERRORS

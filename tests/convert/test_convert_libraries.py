@@ -248,10 +248,12 @@ def test_training_matches_stock_for_twenty_steps():
 
 def test_pretrained_resnet_sees_the_same_classes():
     timm, datasets, image = library("timm"), library("sklearn.datasets"), library("PIL.Image")
+    hub = library("huggingface_hub")
     try:
-        model = timm.create_model("resnet18.a1_in1k", pretrained=True).eval()
+        weights = hub.hf_hub_download("timm/resnet18.a1_in1k", "model.safetensors")
     except Exception as error:  # Each of the hub's HTTP clients has errors of its own.
         pytest.skip(f"cannot download timm/resnet18.a1_in1k: {error}")
+    model = timm.create_model("resnet18.a1_in1k", checkpoint_path=weights).eval()
     prepare = timm.data.create_transform(**timm.data.resolve_model_data_config(model))
     x = torch.stack([prepare(image.fromarray(p)) for p in datasets.load_sample_images().images])
     expected = model(x).topk(5).indices

@@ -1,7 +1,6 @@
 """Converted models train as stock ones do under Lightning, Accelerate and weight averaging."""
 
 import copy
-from unittest import mock
 
 import pytest
 import torch
@@ -12,10 +11,10 @@ from torch.testing import assert_close
 from torch.utils.data import DataLoader, TensorDataset
 
 import torch_dnnl_norm as dn
-from torch_dnnl_norm._recompute.recipes import Call
 
 from support.blocks import ADD_RELU, RELU
 from support.model_checks import fused_calls, randomize
+from support.rebuilding import counting_rebuilds
 
 FUSED = [RELU, ADD_RELU]
 
@@ -119,11 +118,9 @@ class TestLightning:
         models, rebuilds = [dn.convert(classifier())], []
         models.append(dn.convert(copy.deepcopy(models[0]), recompute=True))
         for model in models:
-            with mock.patch.object(
-                Call, "__call__", autospec=True, side_effect=Call.__call__
-            ) as run:
+            with counting_rebuilds() as run:
                 trainer(max_epochs=1).fit(model, batches(torch.float32), batches(torch.float32))
-            rebuilds.append(run.call_count)
+            rebuilds.append(len(run))
         assert_close(*(model.state_dict() for model in models), rtol=0, atol=0)
         assert rebuilds[0] == 0 and rebuilds[1] >= 4
 

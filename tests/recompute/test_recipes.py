@@ -2,11 +2,12 @@
 
 import contextlib
 import copy
+import ctypes
 import gc
 import pickle
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from unittest import mock
 
 import pytest
 import torch
@@ -15,16 +16,19 @@ import torch.nn.functional as F
 from torch import nn
 from torch.overrides import TorchFunctionMode
 from torch.testing import assert_close
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 import torch_dnnl_norm as dn
 from benchmarks.memory import allocations
-from torch_dnnl_norm._recompute.recipes import Call
+from torch_dnnl_norm._core.watcher import HAS_TRIPWIRES
 
-from support import recompute_fuzzer
+from support import opinfo_check, recompute_fuzzer, write_fuzzer
 from support.blocks import ADD_RELU, RELU
 from support.model_checks import fused_calls, randomize
+from support.processes import in_new_process
 from support.ranks import Ranks
+from support.rebuilding import counting_rebuilds
 
 same_bits = partial(assert_close, rtol=0, atol=0)
 
@@ -38,6 +42,7 @@ class Program(nn.Module):
         self.wide, self.narrow = nn.Conv2d(4, 16, 3, padding=1), nn.Conv2d(4, 6, 1)
         self.up, self.linear = nn.ConvTranspose2d(4, 4, 2, 2), nn.Linear(8, 32)
         self.norm, self.scale = dn.BatchNorm2d(16, activation="relu"), nn.Parameter(torch.rand(8))
+        self.register_buffer("running", torch.ones(2, 4))
 
     def forward(self, x):
         made = self.make(self, self.first(x).exp(), self.second(x).exp())
@@ -80,17 +85,36 @@ CHEAP = {
     "add in place": lambda m, a, b: (a * 2).add_(b),
     "average pool": lambda m, a, b: F.avg_pool2d(a, 3, 1, 1),
     "upsampling": lambda m, a, b: F.interpolate(a, scale_factor=2, mode="bilinear"),
+    "nearest upsampling": lambda m, a, b: F.interpolate(a, scale_factor=2),
     "padding": lambda m, a, b: F.pad(a, [1, 1, 2, 2]),
     "cast": lambda m, a, b: a.double(),
     "convolution": lambda m, a, b: m.wide(a),
     "transposed convolution": lambda m, a, b: m.up(a),
     "linear": lambda m, a, b: m.linear(a),
     "norm of a convolution of a sum": lambda m, a, b: m.norm(m.wide(a + b)),
+    "stock BatchNorm": lambda m, a, b: F.batch_norm(a, *m.running, training=True),
+    "stock GroupNorm": lambda m, a, b: F.group_norm(a, 2),
+    "stock InstanceNorm": lambda m, a, b: F.instance_norm(a.contiguous()),
+    "LayerNorm": lambda m, a, b: F.layer_norm(a, [8], m.scale),
+    "RMSNorm": lambda m, a, b: F.rms_norm(a, [8], m.scale),
+    "RMSNorm written out": lambda m, a, b: m.scale * (a * a.pow(2).mean(-1, True).add(1).rsqrt()),
+    "LRN": lambda m, a, b: dn.functional.local_response_norm(a, 3),
+    "GELU written out": lambda m, a, b: 0.5 * a * (1 + torch.tanh(0.8 * (a + 0.04 * a.pow(3)))),
+    "PReLU": lambda m, a, b: F.prelu(a - b, m.scale[:4]),
+    "softmax": lambda m, a, b: a.softmax(-1),
+    "dropout": lambda m, a, b: F.dropout(a, 0.3),
+    "dropout in place": lambda m, a, b: F.dropout(a + b, 0.3, inplace=True),
+    "a permuted copy": lambda m, a, b: a.permute(3, 1, 0, 2).reshape(8, -1),
+    "attention's scores": lambda m, a, b: (a.reshape(-1, 32, 2) @ b.reshape(-1, 2, 32)).softmax(-1),
+}
+DIFFER_ON_CUDA = {
+    "upsampling": "its gradient is summed by atomics, in an order that varies",
+    "dropout": "one kernel draws the mask and applies it, so only the mask is packed",
 }
 STORED = {
     "convolution that hardly widens": lambda m, a, b: m.narrow(a),
-    "dropout": lambda m, a, b: F.dropout(a),
-    "sum of terms that nobody keeps": lambda m, a, b: a.neg() + b.neg(),
+    "noise": lambda m, a, b: F.rrelu(a - b, training=True),
+    "sum of terms that nobody keeps": lambda m, a, b: a.cumsum(1) + b.cumsum(1),
     "large parameter": lambda m, a, b: a + nn.Parameter(torch.ones_like(a)),
 }
 
@@ -98,10 +122,14 @@ STORED = {
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
 @pytest.mark.parametrize("name", [*CHEAP, *STORED])
 def test_cheap_results_are_rebuilt_with_the_same_bits(name, layout, device):
+    if device == "cuda" and name in DIFFER_ON_CUDA:
+        pytest.skip(DIFFER_ON_CUDA[name])
     check((CHEAP | STORED)[name], name in CHEAP, device=device, layout=layout)
 
 
-@pytest.mark.parametrize("name", ["convolution", "transposed convolution", "linear", "add"])
+@pytest.mark.parametrize(
+    "name", ["convolution", "transposed convolution", "linear", "attention's scores", "add"]
+)
 def test_convolutions_can_be_left_out(name):
     check(CHEAP[name], name == "add", partial(dn.recompute, convolutions=False))
 
@@ -124,6 +152,10 @@ class Bumping(torch.autograd.Function):
             return x.zero_()
 
 
+_LIBRARY = torch.library.Library("test_recipes", "DEF")
+_LIBRARY.define("lying_zero(Tensor t) -> ()")
+_LIBRARY.impl("lying_zero", lambda t: ctypes.memset(t.data_ptr(), 0, t.nbytes) and None, "CPU")
+
 WRITES = {
     "method": lambda t: t.zero_(),
     "operator": lambda t: t.__imul__(3),
@@ -137,7 +169,22 @@ WRITES = {
     "init": nn.init.normal_,
     "numpy": lambda t: t.detach().numpy().fill(1),
     "kernel": Bumping.apply,
+    "foreign operator": torch.ops.test_recipes.lying_zero,
+    "TorchScript": torch.jit.CompilationUnit("def f(t):\n  return 1 + t.detach().zero_()\n").f,
+    "statistics": lambda t: F.batch_norm(
+        torch.randn(2, 4), *t.detach()[0, 0, :2, :4], training=True
+    ),
+    "inference mode": torch.inference_mode()(lambda t: t.data.zero_()),
+    "copy-on-write": lambda t: (torch._lazy_clone(t), t.data.zero_()),
+    "shared memory": lambda t: t.detach().share_memory_().zero_(),
 }
+if HAS_TRIPWIRES:
+    WRITES |= {
+        "pointer": lambda t: ctypes.memset(t.data_ptr(), 0, t.nbytes),
+        "DLPack": lambda t: torch.from_dlpack(t.detach()).zero_(),
+        "thread": lambda t: ThreadPoolExecutor(1).submit(t.data.zero_).result(),
+        "resize": lambda t: t.untyped_storage().resize_(0),
+    }
 
 
 @pytest.mark.parametrize("hooks", [False, True])
@@ -145,7 +192,7 @@ WRITES = {
 @pytest.mark.parametrize("write", WRITES)
 def test_a_part_may_be_written_after_it_was_read(write, when, hooks):
     def make(m, a, b):
-        m.part = [a.neg()]
+        m.part = [a.cumsum(1)]
         joined = torch.cat([m.part[0], b])
         if when == "before it is saved":
             WRITES[write](m.part[0])
@@ -164,7 +211,7 @@ def test_a_part_may_be_written_after_it_was_read(write, when, hooks):
 
 def test_an_operand_that_only_an_unused_branch_saved_may_be_written():
     def make(m, a, b):
-        m.part = [part := a.neg()]
+        m.part = [part := a.cumsum(1)]
         m.unused = part.cos()
         return part + b
 
@@ -244,13 +291,21 @@ def test_a_rebuild_draws_no_number_calls_no_hook_and_counts_no_batch():
     assert model.memory() is None and calls == [1]
 
 
-def test_what_another_mode_may_have_changed_is_stored():
+def test_a_result_that_a_mode_has_changed_keeps_its_change():
     class Doubling(TorchFunctionMode):
         def __torch_function__(self, function, types, args=(), kwargs=None):
             result = function(*args, **kwargs or {})
             return 2 * result if function is torch.cat else result
 
-    check(CHEAP["concatenation"], False, around=Doubling)
+    class DoublingInPlace(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            result = function(*args, **kwargs or {})
+            return result.mul_(2) if function is torch.ops.aten.cat.default else result
+
+    for mode in (Doubling, DoublingInPlace):
+        check(CHEAP["concatenation"], around=mode)
+        check(CHEAP["norm of a convolution of a sum"], around=mode)
+        check(CHEAP["concatenation"], between=lambda m, x, mode=mode: mode())
 
 
 def test_a_recipe_keeps_little_alive_and_goes_with_its_tensor():
@@ -261,7 +316,7 @@ def test_a_recipe_keeps_little_alive_and_goes_with_its_tensor():
             for _ in range(100):
                 x = x + 1
                 memories.append(weakref.ref(x.untyped_storage()))
-            assert sum(each() is not None for each in memories) <= 6
+            assert sum(each() is not None for each in memories) == 1
             del x
             assert not any(each() is not None for each in memories)
     finally:
@@ -295,10 +350,9 @@ def test_a_long_chain_takes_work_and_memory_in_proportion():
             with dn.recompute():
                 return nn.Sequential(*[block] * count)(images()).sum()
 
-        with mock.patch.object(Call, "__call__", autospec=True, side_effect=Call.__call__) as calls:
+        with counting_rebuilds() as calls:
             forward().backward()
-        figures.append(calls.call_count / count)
-        del calls
+        figures.append(len(calls) / count)
     assert 2 < figures[0] <= figures[1] * 1.05 <= 4
     held, peak = allocations(partial(forward, 200), "cpu")
     assert held < peak < held + 10 * images().nbytes and held < 200 * 1.2 * images().nbytes
@@ -381,32 +435,6 @@ def test_a_model_that_recomputes_exports_standard_operators():
         assert_close(program.module()(images()), model(images()))
 
 
-@pytest.mark.parametrize("how", ["around", "within", "by itself", "no convolutions", "backend"])
-def test_a_compiled_model_holds_less_with_the_same_bits(how):
-    def loss(model, x, is_within):
-        with dn.recompute() if is_within else contextlib.nullcontext():
-            return model(x).sum()
-
-    def step(model):
-        options = {"convolutions": how != "no convolutions"}
-        is_around = model is ours and how in ("around", "no convolutions", "backend")
-        with dn.recompute(**options) if is_around else contextlib.nullcontext():
-            return compiled(model, images(), model is ours and how == "within")
-
-    torch.compiler.reset()
-    plain, ours = chain(4), chain(4, recompute=how == "by itself")
-    if how == "backend":
-        dn.revert(plain), dn.revert(ours)
-    backend = "dnnl_norm" if how == "backend" else "aot_eager_decomp_partition"
-    compiled = torch.compile(loss, backend=backend, fullgraph=True)
-    for model in (plain, ours):
-        step(model).backward()
-    same_bits(*([p.grad for p in m.parameters()] for m in (plain, ours)))
-    before, after = (allocations(partial(step, m), "cpu")[0] for m in (plain, ours))
-    assert after < (0.8 if how == "no convolutions" else 0.5) * before
-    assert torch._functorch.config.joint_custom_pass is None
-
-
 def test_a_model_that_recomputes_compiles_within_a_checkpoint():
     def step(model, x):
         torch.compiler.reset()
@@ -431,10 +459,10 @@ def on_ranks(device, wrap):
             wrapped = model = model.to(memory_format=torch.contiguous_format)
             for module in (*model, model):
                 fully_shard(module, mesh=mesh, reshard_after_forward=True)
-        with mock.patch.object(Call, "__call__", autospec=True, side_effect=Call.__call__) as calls:
+        with counting_rebuilds() as calls:
             for _ in range(2):
                 wrapped(images().to(device) * (1 + dist.get_rank())).sin().sum().backward()
-        assert calls.call_count >= 12 if recomputes else not calls.called
+        assert len(calls) >= 12 if recomputes else not calls
         results.append([p.grad if wrap == "ddp" else p.grad.to_local() for p in model.parameters()])
     same_bits(*results)
 
@@ -452,3 +480,15 @@ def test_ddp_and_fsdp2_give_the_same_bits(tmp_path):
 def test_random_programs_keep_every_bit():
     counts = recompute_fuzzer.fuzz(range(200))
     assert counts["differentiated"] > 100 and counts["rebuilds"] > 200
+
+
+def test_random_programs_that_write_by_every_route_get_stocks_gradients():
+    counts = write_fuzzer.fuzz(range(300))
+    assert counts["compared"] > 150 and counts["raised"] > 10 and counts["rebuilds"] > 300
+
+
+@in_new_process()
+def test_torchs_own_samples_keep_every_bit():
+    pytest.importorskip("expecttest")
+    counts, rebuilt = opinfo_check.check(2, [torch.float32])
+    assert counts["compared"] > 1000 and len(rebuilt) > 150

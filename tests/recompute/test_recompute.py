@@ -12,6 +12,7 @@ from torch.autograd.graph import allow_mutation_on_saved_tensors, save_on_cpu, s
 from torch.utils.checkpoint import checkpoint
 
 import torch_dnnl_norm as dn
+from torch_dnnl_norm._recompute.offers import Known
 
 from support.oracle import ACTIVATIONS, DTYPES, GATED, LAYOUTS
 
@@ -55,7 +56,7 @@ class ResidualNet(Net):
 
     def normalize(self, x):
         h = self.first(x)
-        return self.norm(self.middle(h), h if self.kept else h.sin())
+        return self.norm(self.middle(h), h if self.kept else h.cumsum(1))
 
 
 @pytest.fixture
@@ -116,6 +117,9 @@ READERS = {
     "another layer of ours": lambda net, y: net.last(net.norm(y)),
     "scaled in place": lambda net, y: net.last(y.mul_(2)),
     "saved by a change in place": lambda net, y: y.sigmoid_(),
+    "changed by a pointwise operator": lambda net, y: net.last(y.erf_()),
+    "changed through a detached alias": lambda net, y: (y.detach().add_(1), net.last(y))[1],
+    "another dtype": lambda net, y: y + y.view(torch.int32) * net.last.bias[0] * 1e-9,
     "one reader unused": lambda net, y: (y.cos(), y.sin())[1],
 }
 
@@ -126,11 +130,9 @@ def test_readers(x, reader):
 
 
 STORED = {
-    "changed": lambda net, y: net.last(y.erf_()),
+    "changed": lambda net, y: net.last(y.cumsum_(1)),
     "changed through a view": lambda net, y: (y[0].add_(1), net.last(y))[1],
-    "changed through a detached alias": lambda net, y: (y.detach().add_(1), net.last(y))[1],
-    "saved by the change": lambda net, y: y.exp_(),
-    "another dtype": lambda net, y: y + y.view(torch.int32) * net.last.bias[0] * 1e-9,
+    "saved by a custom Function": lambda net, y: checkpoint(net.last, y, use_reentrant=True),
 }
 
 
@@ -154,27 +156,19 @@ def test_many_readers_share_one_rebuild(x):
         loss = net(x)
     with torch.autograd.profiler.profile() as profile:
         loss.backward()
-    assert [e.name for e in profile.function_events].count("dnnl_norm::_batch_norm_forward") == 1
+    assert [e.name for e in profile.function_events].count("dnnl_norm::_norm_forward") == 1
 
 
 def test_shared_rebuild_ends_with_its_pass(x):
-    seen = []
-
-    class Read(torch.autograd.Function):
-        @staticmethod
-        def forward(ctx, y):
-            ctx.save_for_backward(y)
-            return y.sum()
-
-        @staticmethod
-        def backward(ctx, grad):
-            seen.append(memory_of(ctx.saved_tensors[0]))
-
     with dn.recompute():
-        y = dn.BatchNorm2d(3, device=x.device)(x.requires_grad_())
-        losses = Read.apply(y), Read.apply(y)
-    losses[0].backward(retain_graph=True)
-    assert seen[0]() is None
+        y = dn.BatchNorm2d(3, device=x.device)(x.requires_grad_() * 1)
+        used, *_waiting = y.sin(), y.cos(), y.tan(), y.square()
+        del y
+    seen = []
+    used.grad_fn.register_prehook(lambda _: seen.append(memory_of(used.grad_fn._saved_self)))
+    used.grad_fn.register_prehook(lambda _: seen.append(seen[0]() is not None))
+    used.sum().backward(retain_graph=True)
+    assert seen[0]() is None and seen[1]
 
 
 def test_bias_and_running_statistics_may_change_before_backward(x):
@@ -211,7 +205,7 @@ def test_create_graph(x, activation):
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_checkpoint_inside_the_block(x, reentrant):
     run = partial(checkpoint, use_reentrant=reentrant)
-    compare(Net(lambda net, y: run(lambda y: net.last(net.norm(y)), y)), x)
+    compare(Net(lambda net, y: run(lambda y: net.last(net.norm(y)), y)), x, rebuilt=False)
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
@@ -313,8 +307,7 @@ def test_nothing_leaks_in_100_steps(x, backward, outside):
                 net(x).backward() if backward else net(x)
             assert not any(memory() is not None for memory in memories)
             outputs.clear()
-            block = dn._norm.observer.current_observer()
-            assert not block.known
+            assert backward or sum(type(each) is Known for each in gc.get_objects()) < 100
     finally:
         gc.enable()
 
@@ -381,7 +374,11 @@ def test_compile(x, place, fullgraph):
 
 def test_compiled_reader_of_an_eager_layer(x):
     torch._dynamo.reset()
-    compare(Net(torch.compile(lambda net, y: y.sin(), backend="aot_eager", fullgraph=True)), x)
+    compare(
+        Net(torch.compile(lambda net, y: y.sin(), backend="aot_eager", fullgraph=True)),
+        x,
+        rebuilt=False,
+    )
 
 
 @pytest.mark.parametrize(

@@ -5,15 +5,14 @@ import copy
 import random
 import tempfile
 from pathlib import Path
-from unittest import mock
 
 import torch
 
 import torch_dnnl_norm as dn
-from torch_dnnl_norm._recompute.recipes import Call
 
 from support import program_fuzzer, programs
 from support.programs import Value
+from support.rebuilding import counting_rebuilds
 
 # Each keeps the shape, by way of results that have recipes.
 CHEAP = [
@@ -45,8 +44,7 @@ STATEMENTS = program_fuzzer.STATEMENTS | {cheap: 10, widened: 3, saving: 6}
 def fuzz(seeds):
     """Prints and returns how many programs had gradients, and how many tensors were rebuilt."""
     counts = collections.Counter()
-    spy = mock.patch.object(Call, "__call__", autospec=True, side_effect=Call.__call__)
-    with tempfile.TemporaryDirectory() as folder, spy as rebuilds:
+    with tempfile.TemporaryDirectory() as folder, counting_rebuilds() as rebuilds:
         for seed in seeds:
             source = programs.generate(seed, STATEMENTS)
             layout = random.Random(seed).choice([torch.contiguous_format, torch.channels_last])
@@ -61,8 +59,8 @@ def fuzz(seeds):
                 torch.testing.assert_close(
                     actual.gradients[name], wanted, rtol=0, atol=0, equal_nan=True, msg=description
                 )
-            counts.update(differentiated=bool(expected.gradients), rebuilds=rebuilds.call_count)
-            rebuilds.reset_mock()
+            counts.update(differentiated=bool(expected.gradients), rebuilds=len(rebuilds))
+            rebuilds.clear()
     print(f"{len(seeds)} programs agree under recompute:", dict(counts))
     return counts
 

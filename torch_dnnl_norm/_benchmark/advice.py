@@ -1,12 +1,16 @@
 """What a user could change to gain more."""
 
 import collections
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from .._convert import report
+from .._convert.reports import USE_RECOMPUTE
+from . import makers
+from .allocations import HeldTensor
 from .steps import Inputs, tensors_in
 
 
@@ -17,7 +21,7 @@ def about_fusing(converted: nn.Module, inputs: Inputs) -> tuple[str, ...]:
     except RuntimeError:  # That run has no gradients, which some models cannot do without.
         layers = report(converted)
     if not layers:
-        return ("Nothing was converted: the model has no norm layer that we have kernels for.",)
+        return (f"The model has no norm layer that we have kernels for. {USE_RECOMPUTE}",)
     any_converted = any(layer.converted for layer in layers)
     blocked = [layer for layer in layers if layer.converted == any_converted]
     if any(layer.reason is None or layer.residual for layer in blocked):
@@ -25,8 +29,22 @@ def about_fusing(converted: nn.Module, inputs: Inputs) -> tuple[str, ...]:
     [(reason, count)] = collections.Counter(layer.reason for layer in blocked).most_common(1)
     example = next(layer.name for layer in blocked if layer.reason == reason) or "the model"
     which = example if count == 1 else f"{example} and {count - 1} more"
-    what = "fused" if any_converted else "converted"
-    return (f"Nothing was {what}. For {which}: {reason}. dn.report lists every layer.",)
+    why = f"For {which}: {reason}. dn.report lists every layer."
+    if any_converted:
+        return (f"Nothing was fused. {why}",)
+    return (f"No layer runs on our kernels. {why} {USE_RECOMPUTE}",)
+
+
+def about_wide_layers(held: Sequence[HeldTensor]) -> tuple[str, ...]:
+    """A sentence if wide layers made most of what `recompute` holds."""
+    total = sum(tensor.size for tensor in held)
+    wide = sum(tensor.size for tensor in held if makers.is_wide_layer(tensor.maker))
+    if 2 * wide <= total:
+        return ()
+    return (
+        f"Wide layers made {wide / total:.0%} of what recompute holds, and it does not run those "
+        "again. Activation checkpointing does: it would save more memory, and take more time.",
+    )
 
 
 class Layout(NamedTuple):

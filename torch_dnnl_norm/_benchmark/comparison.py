@@ -17,7 +17,8 @@ from .._core.checks import check_model
 from .._core.isolation import random_state_kept
 from .._core.pool import empty_cache
 from .._recompute import recompute
-from . import advice
+from . import advice, makers
+from .allocations import HeldTensor
 from .copies import copy_model
 from .results import Benchmark, Row
 from .steps import Inputs, Step
@@ -31,7 +32,7 @@ _CLEAR_GAIN = 1.1
 
 class _Measured(NamedTuple):
     outputs: list[Tensor]
-    held: int
+    held: list[HeldTensor]
     peak: int
     times: list[float]
 
@@ -61,6 +62,7 @@ def benchmark(model: nn.Module, *inputs: Any, **keyword_inputs: Any) -> Benchmar
             step = Step(convert(copy_model(model)), arguments, recompute)
             found["recompute"] = race.run("recompute", step)
             del step
+            sentences += advice.about_wide_layers(found["recompute"].held)
         sentences += _try_channels_last(race, model, arguments, found["converted"])
     stock = found["stock"]
     result = Benchmark(_row(name, own, stock) for name, own in found.items())
@@ -69,12 +71,15 @@ def benchmark(model: nn.Module, *inputs: Any, **keyword_inputs: Any) -> Benchmar
     others = list(found)[1:]
     result.within_noise = tuple(n for n in others if is_noise(found[n].times, stock.times))
     result.advice = sentences
+    if model.training:
+        result.held_by = makers.bytes_by_operator(found["recompute"].held)
     return result
 
 
 def _row(name: str, own: _Measured, stock: _Measured) -> Row:
     error = _error(own.outputs, stock.outputs)
-    row = Row(name, own.seconds, stock.seconds / own.seconds, own.held, error)
+    held = sum(tensor.size for tensor in own.held)
+    row = Row(name, own.seconds, stock.seconds / own.seconds, held, error)
     row.peak = own.peak
     return row
 

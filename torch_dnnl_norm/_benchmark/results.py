@@ -4,6 +4,8 @@ from typing import NamedTuple
 
 from .._core.tables import format_table
 
+_OPERATORS_SHOWN = 4
+
 
 class _Fields(NamedTuple):
     name: str
@@ -28,6 +30,8 @@ class Benchmark(tuple[Row, ...]):
     title = ""
     within_noise: tuple[str, ...] = ()  # The rows whose time cannot be told from stock's.
     advice: tuple[str, ...] = ()  # Sentences on what would gain more.
+    # The bytes that the "recompute" row holds, by the operator that made them, largest first.
+    held_by: tuple[tuple[str, int], ...] = ()
 
     def __str__(self) -> str:
         header = "name", "time", "speedup", "memory", "peak", "error"
@@ -42,6 +46,10 @@ class Benchmark(tuple[Row, ...]):
         notes = [
             f"{name}: the difference in time is within the noise" for name in self.within_noise
         ]
+        if self.held_by:
+            shown = self.held_by[:_OPERATORS_SHOWN]
+            parts = ", ".join(f"{name} {size / 2**20:.1f} MiB" for name, size in shown)
+            notes.insert(0, f"recompute still holds the results of: {parts}")
         return "\n".join([self.title, format_table(header, rows), *notes, *self.advice])
 
     __repr__ = __str__

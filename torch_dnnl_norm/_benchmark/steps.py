@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import time
-import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from types import ModuleType
 from typing import Any
@@ -12,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from .._core.isolation import cloned
-from .allocations import bytes_allocated
+from .allocations import HeldTensor, bytes_allocated, held_tensors
 
 Inputs = tuple[tuple[Any, ...], dict[str, Any]]
 
@@ -48,24 +47,19 @@ class Step:
         tensors = tensors_in([self.inputs, [*self.model.parameters(), *self.model.buffers()]])
         self.gpus = {tensor.device for tensor in tensors if tensor.is_cuda}
 
-    def inspect(self) -> tuple[list[Tensor], int]:
-        """The outputs, and the bytes that are held for backward and would otherwise be free."""
-        storages: weakref.WeakSet[Any] = weakref.WeakSet()
-
-        def note(tensor: Tensor) -> Tensor:
-            if tensor.layout is torch.strided:
-                storages.add(tensor.untyped_storage())
-            return tensor.detach()
-
+    def inspect(self) -> tuple[list[Tensor], list[HeldTensor]]:
+        """The outputs, and the tensors that are held for backward and would otherwise be free."""
         inputs = cloned(self.inputs)
-        with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+        copies: list[Tensor] = []
+
+        def forward() -> list[Tensor]:
             outputs = self._forward(inputs)
-        for tensor in tensors_in([inputs, [*self.model.parameters(), *self.model.buffers()]]):
-            if tensor.layout is torch.strided:
-                storages.discard(tensor.untyped_storage())
-        held = sum(storage.nbytes() for storage in storages)
-        self._backward(outputs)
-        return [output.detach() for output in outputs], held
+            copies.extend(output.detach().clone() for output in outputs)
+            torch.clear_autocast_cache()
+            # A sum saves nothing, so only what autograd has saved outlives this function.
+            return [output.sum() for output in outputs if output.requires_grad]
+
+        return copies, held_tensors(forward, self._backward)
 
     def peak(self) -> int:
         """The parameters' gradients count as part of the model, so call this after `inspect`."""

@@ -8,6 +8,7 @@ import os
 import shutil
 import sys
 import sysconfig
+from collections import defaultdict
 from pathlib import Path
 
 import torch
@@ -34,12 +35,12 @@ def file_name(csrc: Path) -> str:
 
 
 def _write_units(csrc: Path, work: Path, with_python: bool) -> list[str]:
-    """Torch's headers take longer to compile than our code, so the sources share two units."""
-    units = {work / "autograd.cpp": "", work / "operators.cpp": ""}
+    """Torch's headers take longer to compile than our code, so the sources share a few units."""
+    units: dict[Path, str] = defaultdict(str)
     for folder in ("ops", "python") if with_python else ("ops",):
         for path in sorted((csrc / folder).rglob("*.cpp")):
-            needs_autograd = folder == "python" or "autograd" in path.stem
-            unit = work / ("autograd.cpp" if needs_autograd else "operators.cpp")
+            kind = "autograd" if folder == "python" or "autograd" in path.stem else "operators"
+            unit = work / f"{'recompute' if path.parent.name == 'recompute' else kind}.cpp"
             units[unit] += f'#include "{path.relative_to(csrc)}"\n'
     for unit, text in units.items():
         if not unit.exists() or unit.read_text() != text:  # ninja goes by the date.

@@ -1,55 +1,77 @@
 """The recompute block."""
 
 import contextlib
+import os
+import warnings
 from collections.abc import Iterator
 
-import torch
 from torch.compiler import is_dynamo_compiling
 
-from .._core import pool, torch_private
+from .._core import pool, torch_private, watcher
 from .._core.checks import check_flag
 from .._core.routing import is_transformed
-from .._norm.observer import current_observer
-from .compiling import marking
-from .packing import Packer, Slot
-from .watching import Watching
+from . import compiling
+from .ledger import Ledger
+from .slots import Hooks
+
+# The bytes below which a result is left alone, since deciding on it takes too long for the gain.
+_SMALLEST_REBUILT = "DNNL_NORM_SMALLEST_REBUILT"
+_DEFAULT_SMALLEST = 256 * 1024
 
 
+@torch_private.never_compiled_alone
 def recompute(*, convolutions: bool = True) -> contextlib.AbstractContextManager[None]:
     """Within this block, cheap results are rebuilt in backward, and not kept for it.
 
-    Those are the results of our norms, and of adds, products, concatenations, activations, average
-    pooling, upsampling, padding and casts. Outputs, gradients and running statistics are the same
-    bits as without it. Only the forward pass needs to be in the block, which applies to the thread
-    that entered it, and to code that ``torch.compile`` compiles.
+    Those are the results of norms, pointwise operators, softmax, copies, concatenation, average
+    pooling, upsampling and padding. Masks are kept as bits, and nothing is kept that no wanted
+    gradient reads. Outputs, gradients and running statistics are the same bits as without it. Only
+    the forward pass needs to be in the block, which applies to the thread that entered it, and to
+    code that ``torch.compile`` compiles.
 
     Args:
-        convolutions: If True, also rebuilds the convolutions and linear layers that enlarge their
+        convolutions: If True, also rebuilds the convolutions and matrix products that enlarge their
             input at little cost. False is quicker, and holds more.
     """
     check_flag("convolutions", convolutions)
-    # Dynamo can resume after a graph break in a mode, and not in a generator.
-    return marking(convolutions) if is_dynamo_compiling() else _block(convolutions)
+    return _block(convolutions)
+
+
+def is_active() -> bool:
+    """Whether this thread is in an eager block. It is False for code that Dynamo traces."""
+    return not is_dynamo_compiling() and watcher.is_watching()
 
 
 @contextlib.contextmanager
+@torch_private.never_compiled_alone
 def _block(convolutions: bool) -> Iterator[None]:
     if is_dynamo_compiling():
-        with marking(convolutions):
-            yield
-        return
-    if current_observer() is not None or is_transformed() or not torch_private.allows_saved_hooks():
+        compiling.request_for_this_graph(convolutions)
         yield
         return
-    outer = torch_private.innermost_saved_hooks(False)
-    if outer is not None and torch_private.checkpoint_of(outer[0]) is not None:
-        yield  # It keeps nothing as it is.
+    if watcher.is_watching() or is_transformed() or not torch_private.allows_saved_hooks():
+        yield
         return
-    packer = Packer(outer)
-    hooks = torch.autograd.graph.saved_tensors_hooks(packer, Slot.unpack)
-    with pool.scope():
-        try:
-            with hooks, Watching(convolutions, packer):
-                yield
-        finally:
-            packer.end()
+    hooks = torch_private.innermost_saved_hooks(False)
+    if hooks is not None and torch_private.checkpoint_of(hooks[0]) is not None:
+        yield  # A checkpoint keeps nothing as it is.
+        return
+    smallest = _smallest_rebuilt()
+    with pool.scope(), compiling.requested(convolutions):
+        if not watcher.IS_BUILT:
+            warnings.warn(
+                "recompute saves memory only in compiled code here, because torch_dnnl_norm was "
+                "built without Python's headers. Install them (python3-dev), and build it again.",
+                stacklevel=3,
+            )
+            yield
+            return
+        with contextlib.closing(Ledger(convolutions, hooks and Hooks(*hooks), smallest)):
+            yield
+
+
+def _smallest_rebuilt() -> int:
+    text = os.environ.get(_SMALLEST_REBUILT) or str(_DEFAULT_SMALLEST)
+    if not text.isdecimal():
+        raise ValueError(f"{_SMALLEST_REBUILT} must be a number of bytes, but is {text!r}")
+    return min(int(text), 2**62)

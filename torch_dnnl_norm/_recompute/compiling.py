@@ -1,78 +1,93 @@
-"""Gets a block's wish from Dynamo to AOTAutograd, whose partitioner decides what is saved.
+"""Tells ``torch.compile`` which graphs are to rebuild in backward. joint_graph.py then does it.
 
-A marker in Dynamo's graph keeps it apart in the compile caches. While AOTAutograd traces the
-marker, it puts a pass before that one graph's partitioner.
+NOTE [A recompute block and torch.compile]
+
+1. A block around a compiled call sets a flag of its thread, with `requested`. Dynamo guards every
+   training graph on that flag, so a function has one graph for calls within a block, and one for
+   calls outside.
+2. A block inside compiled code is traced, and calls `request_for_this_graph`. It covers the whole
+   graph. After a graph break within the block, Dynamo runs the function that has the ``with``
+   statement eagerly, and rule 1 covers the functions that it calls.
+3. While the backend compiles a graph that either rule covers, AOTAutograd runs our pass before its
+   partitioner. Dynamo's graph is the same with and without a block, so a tag keeps the two apart in
+   the compile caches.
 """
 
 import contextlib
-from typing import Any
+import threading
+import weakref
+from collections.abc import Iterator
 
 import torch
-import torch.nn.functional as F
-from torch.compiler import is_dynamo_compiling
 from torch.fx import GraphModule
-from torch.overrides import TorchFunctionMode
 
-from .._batch_norm.ops import PUBLIC
 from .._core import torch_private
-from .._core.routing import is_transformed
-from .._group_norm.ops import GROUP_NORM, INSTANCE_NORM
+from .._core.imports import when_imported
 from .joint_graph import rebuild_in_backward
-from .operators import CHEAP, CONVOLUTIONS
 
 
-class _Pass:
-    def __init__(self, convolutions: bool) -> None:
-        self.config, self.tracing = torch_private.aot_config, torch_private.tracing_context()
-        self.convolutions, self.previous = convolutions, self.config.joint_custom_pass
-        if isinstance(self.previous, _Pass):
-            self.previous = self.previous.previous
+class _OfThread(threading.local):
+    convolutions: bool | None = None  # The option of the outermost block. None outside any.
 
-    def __call__(self, module: GraphModule, inputs: Any) -> GraphModule:
-        self.config.joint_custom_pass = self.previous
-        module = module if self.previous is None else self.previous(module, inputs)
-        # A graph without a backward leaves its pass behind.
-        if torch_private.tracing_context() is self.tracing:
-            rebuild_in_backward(module, self.convolutions)
+
+_thread = _OfThread()
+# The same option for the blocks that Dynamo has traced, by the tracing context of their graph.
+_traced: weakref.WeakKeyDictionary[object, bool] = weakref.WeakKeyDictionary()
+
+
+@contextlib.contextmanager
+def requested(convolutions: bool) -> Iterator[None]:
+    """Within this, the compiled code that this thread calls rebuilds."""
+    outer = _thread.convolutions
+    try:
+        _thread.convolutions = convolutions if outer is None else outer
+        yield
+    finally:
+        _thread.convolutions = outer
+
+
+@torch_private.constant_when_traced
+def request_for_this_graph(convolutions: bool) -> None:
+    """For code that Dynamo traces. It runs once, at that time, and adds nothing to the graph."""
+    _traced.setdefault(torch_private.tracing_context(), convolutions)
+
+
+def request_of_thread() -> bool | None:
+    """The `convolutions` of the block that a compiled call would now be in, if any."""
+    if _thread.convolutions is None:
+        return None
+    # A checkpoint runs the call again after the block has ended, and must find the same graph.
+    hooks = torch_private.innermost_saved_hooks(True)
+    is_checkpointed = hooks is not None and torch_private.checkpoint_of(hooks[0]) is not None
+    return None if is_checkpointed else _thread.convolutions
+
+
+@contextlib.contextmanager
+def _with_our_pass_if_requested() -> Iterator[None]:
+    convolutions = request_of_thread()
+    if convolutions is None and _traced:
+        convolutions = _traced.get(torch_private.tracing_context())
+    if convolutions is None:
+        yield
+        return
+    users_pass = torch_private.aot_config.joint_custom_pass
+
+    def joint_pass(module: GraphModule, inputs: object) -> GraphModule:
+        module = module if users_pass is None else users_pass(module, inputs)
+        rebuild_in_backward(module, convolutions)
         return module
 
+    tag = f"{torch.compiler.config.cache_key_tag}+recompute({convolutions=})"
+    with (
+        torch_private.aot_config.patch(joint_custom_pass=joint_pass),
+        torch.compiler.config.patch(cache_key_tag=tag),  # type: ignore[attr-defined]
+    ):
+        yield
 
-def _mark(convolutions: bool) -> None:
-    if torch.is_grad_enabled() and torch_private.proxy_mode() is not None:
-        torch_private.aot_config.joint_custom_pass = _Pass(convolutions)
 
-
-_LIBRARY = torch.library.Library("dnnl_norm_recompute", "FRAGMENT")
-_LIBRARY.define("mark(bool convolutions) -> ()")
-_LIBRARY.impl("mark", _mark, "CompositeImplicitAutograd")
-MARKER = torch.ops.dnnl_norm_recompute.mark.default
-# A graph has something to rebuild only if it calls one of these.
-_MARKED = (
-    *(PUBLIC.default, GROUP_NORM.default, INSTANCE_NORM.default),
-    *(F.batch_norm, F.group_norm, F.instance_norm),
-    *(function for function, cheap in CHEAP.items() if cheap in CONVOLUTIONS),
+when_imported(
+    torch_private.OUTPUT_GRAPH,
+    lambda module: torch_private.around_each_backend_call(
+        module, _with_our_pass_if_requested, request_of_thread
+    ),
 )
-
-
-class Marking(TorchFunctionMode):
-    """Dynamo guards on the modes, so it compiles anew within a block."""
-
-    def __init__(self, convolutions: bool) -> None:
-        super().__init__()
-        self.convolutions = convolutions
-
-    def __torch_function__(
-        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        if is_dynamo_compiling() and function in _MARKED and torch.is_grad_enabled():
-            MARKER(self.convolutions)
-        return function(*args, **(kwargs or {}))
-
-
-def marking(convolutions: bool) -> contextlib.AbstractContextManager[Any]:
-    """The block, for where Dynamo traces it."""
-    is_marked = any(isinstance(mode, Marking) for mode in torch_private.function_modes())
-    # Dynamo refuses to enter a mode within a checkpoint, where nothing is kept anyway.
-    if is_marked or is_transformed() or torch_private.traces_a_subgraph():
-        return contextlib.nullcontext()
-    return Marking(convolutions)

@@ -1,163 +1,280 @@
-"""Has the backward half of AOTAutograd's joint graph rebuild what the policy would not store."""
+"""Rewrites AOTAutograd's joint graph, so that backward rebuilds what the policy would not store.
 
-import operator
-from collections.abc import Sequence
-from typing import Any
+NOTE [Rebuilding in the joint graph]
+
+The joint graph has the nodes of both passes, and the partitioner later saves each forward value
+that a backward node needs. Take ``conv(dropout(norm(x)))``, in which the convolution's backward
+reads dropout's output.
+
+1. For each value that backward reads, `policy.plan` decides whether to store it or to rebuild it
+   from its operands. Here it stores `x`, which the norm's backward reads anyway, and dropout's mask
+   as bits. graph_recipes.py has the ways to rebuild.
+2. Each rebuilt value gets a twin: a node that computes it from what is stored, and that the
+   partitioner must run in backward. The backward nodes read the twin. A node whose operands are all
+   stored is its own twin.
+3. The caller may overwrite the graph's inputs and outputs before backward, unless backward reads
+   them anyway. Such a value is exposed. If a rebuild needs one, both passes read a copy of it.
+4. A backward node that reads only the signs of a value gets them from bits, and one that reads only
+   its shape gets uninitialized memory.
+"""
+
+import enum
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import torch
-from torch import Tensor
-from torch.fx import GraphModule, Node
-from torch.fx.node import map_arg
-from torch.utils.checkpoint import CheckpointPolicy
+from torch.fx import Graph, GraphModule, Node
 
 from .._core import torch_private
+from .._core.stock_operators import aten as table
 from .._norm import ops
+from . import graph_nodes as nodes
 from . import policy
+from .graph_nodes import aten
+from .graph_recipes import Bits, Recipe, can_pack_bits, recipe_for, uninitialized_like
 from .policy import Burden, Candidate
 
-aten = torch.ops.aten
-_CHEAP = {
-    *(aten.cat, aten.clone, aten.constant_pad_nd, aten.avg_pool2d, aten.avg_pool3d),
-    *(aten.upsample_nearest2d, aten.upsample_nearest3d, aten.upsample_bilinear2d),
-    *(getattr(aten, name) for name in ("_to_copy", "_unsafe_index", "_unsafe_view")),
-    torch.ops.prims.convert_element_type,
-}
-_PRODUCTS = {aten.convolution: 0, aten.mm: 0, aten.addmm: 1}  # With the place of the input.
+_MOST_PASSING_VALUES = 8  # For each value that the policy counts.
+
+
+class _Need(enum.Enum):
+    SHAPE = enum.auto()
+    SIGNS = enum.auto()
+    VALUES = enum.auto()
+
+
+class _Read(NamedTuple):
+    """A backward node's use of a forward value. Its argument is that value, or a view of it."""
+
+    reader: Node
+    argument: Node
+    need: _Need
 
 
 def rebuild_in_backward(module: GraphModule, convolutions: bool) -> None:
-    planner = _Planner(convolutions)
-    for node in list(module.graph.nodes):
-        readers = [user for user in node.users if _is_backward(user)]
-        if readers and not _is_backward(node) and isinstance(node.meta.get("val"), Tensor):
-            twin = planner.keep(node)
-            for reader in readers:
-                reader.replace_input_with(node, twin)
+    nodes.distrust_wrong_strides(module.graph)
+    reads = _backward_reads(module.graph)
+    plan = _Plan(module.graph, reads, convolutions)
+    twins = _Twins(plan)
+    for value in reads:
+        for reader, argument, need in reads[value]:
+            if need is not _Need.SHAPE:
+                reader.replace_input_with(argument, twins.of(argument))
+            elif not plan.stores(value):
+                reader.replace_input_with(argument, uninitialized_like(argument))
     module.recompile()
 
 
-def _is_backward(node: Node) -> bool:
-    return node.meta.get("partitioner_tag") == "is_backward" and node.op != "output"
+def _backward_reads(graph: Graph) -> dict[Node, list[_Read]]:
+    """By the forward value that owns the memory, in the graph's order."""
+    return {
+        node: reads
+        for node in graph.nodes
+        if not nodes.is_backward(node) and nodes.viewed(node) is None
+        if nodes.value_of(node) is not None and not nodes.is_checkpointed(node)
+        if (reads := list(_reads_of(node)))
+    }
 
 
-def _packet(node: Node) -> Any:
-    return getattr(node.target, "overloadpacket", None)
+def _reads_of(node: Node) -> Iterator[_Read]:
+    for user in node.users:
+        if nodes.viewed(user) is node:
+            yield from _reads_of(user)
+        elif nodes.is_backward(user) and user.op != "output" and user.target not in _SIZE_QUERIES:
+            yield _Read(user, node, _need(user, node))
 
 
-def _viewed(node: Node) -> Node | None:
-    """The node whose memory `node` only looks at."""
-    is_part = node.target is operator.getitem and _viewed(node.all_input_nodes[0]) is not None
-    return node.all_input_nodes[0] if is_part or getattr(node.target, "is_view", False) else None
+_SIZE_QUERIES = aten.sym_size.int, aten.sym_stride.int, aten.sym_numel.default
 
 
-def _norm_call(node: Node) -> dict[str, Any] | None:
-    """The arguments of `ops.APPLY` but the stats, if `node` is the output of one of our norms."""
-    if node.target is not operator.getitem or node.args[1] != 0:
-        return None
-    call = node.all_input_nodes[0]
-    # An operator that updates statistics is the first argument of a functional wrapper.
-    is_wrapped = bool(call.args) and call.args[0] in ops.FORWARDS
-    if not (is_wrapped or call.target in ops.FORWARDS):
-        return None
-    names = torch_private.argument_names(call.args[0] if is_wrapped else call.target)
-    given = dict(zip(names, () if is_wrapped else call.args, strict=False)) | call.kwargs
-    if not given.get("for_backward", True):
-        return None
-    return {name: given[name] for name in torch_private.argument_names(ops.APPLY) if name in given}
+def _need(reader: Node, argument: Node) -> _Need:
+    # A backward operator takes the gradient first, and then the forward's input or result.
+    places = [place for place, each in enumerate(reader.args) if each is argument]
+    if places == [1] and nodes.is_dense(argument) and _reads_only_shape_of_input(reader):
+        return _Need.SHAPE
+    # ReLU's backward, as ATen has it and as Inductor decomposes it.
+    is_whole = reader.target is aten.threshold_backward.default and places == [1]
+    is_decomposed = reader.target is aten.le.Scalar
+    return _Need.SIGNS if (is_whole or is_decomposed) and reader.args[-1] == 0 else _Need.VALUES
 
 
-def _count(value: Any) -> int:
-    """Of elements, for the sizes that the graph was traced with."""
-    count = value.numel()
-    return count if isinstance(count, int) else count.node.hint or 0
+def _reads_only_shape_of_input(reader: Node) -> bool:
+    overload = nodes.overload_of(reader)
+    if overload is None or (forward := table.forward_of(overload)) is None:
+        return False
+    given = nodes.arguments(reader)
+    is_frozen = "output_mask" in given and not given["output_mask"][1] and not given.get("train")
+    input_name = torch_private.argument_names(overload)[1]
+    return table.backward_reads(forward, input_name, is_frozen) is table.Read.SHAPE
 
 
-class _Planner:
-    def __init__(self, convolutions: bool) -> None:
-        self.convolutions = convolutions
-        self.burdens: dict[Node, Burden] = {}  # Of the nodes that are kept.
-        self.twins: dict[Node, Node] = {}  # What backward reads in place of each that is rebuilt.
+def _exposed_values(graph: Graph, reads: dict[Node, list[_Read]]) -> set[Node]:
+    def origin(node: Node) -> Node:
+        """Inductor may drop a clone, whose source then takes its place."""
+        node = nodes.base_of(node)
+        return origin(node.all_input_nodes[0]) if node.target is aten.clone.default else node
 
-    def keep(self, node: Node) -> Node:
-        for step in policy.plan(_Result(node, self)).steps.values():
-            kept: Any = step.candidate.key
-            self.burdens[kept] = step.rebuilt or Burden()
-            self.twins.pop(kept, None)
-            if step.rebuilt is not None:
-                self.twins[kept] = self._rebuild(kept)
-        return self._twin(node)
+    # The graph's writes to its inputs come last, as copies.
+    writes = graph.find_nodes(op="call_function", target=aten.copy_.default)
+    given = (node for node in graph.nodes if node.op in ("placeholder", "get_attr"))
+    returned = (each for node in (graph.output_node(), *writes) for each in node.all_input_nodes)
+    reachable = {origin(node) for node in (*given, *returned)}
+    written = {nodes.base_of(write.all_input_nodes[0]) for write in writes}
+    return {
+        node for node in graph.nodes if origin(node) in reachable and node not in reads
+    } | written
 
-    def _twin(self, node: Node) -> Node:
-        if node in self.twins:
-            return self.twins[node]
-        viewed = _viewed(node)
-        return node if viewed is None or self._twin(viewed) is viewed else self._rebuild(node)
 
-    def _rebuild(self, node: Node) -> Node:
-        if (norm := _norm_call(node)) is not None:
-            call = node.all_input_nodes[0]
-            if "stats" not in norm:
-                norm["stats"] = _after(node, operator.getitem, (call, 1), call.meta["val"][1])
-            arguments = map_arg(norm, self._twin)
-            result = _after(node, ops.APPLY, (), None, arguments)
-            result.meta["val"] = ops.APPLY(**map_arg(arguments, lambda each: each.meta["val"]))
-            return _rebuilt(_after(node, operator.getitem, (_rebuilt(result), 0), node.meta["val"]))
-        args, kwargs = map_arg((node.args, node.kwargs), self._twin)
-        if (args, kwargs) == (node.args, node.kwargs):  # A copy would be merged with it again.
-            return _rebuilt(node)
-        return _rebuilt(_after(node, node.target, args, node.meta.get("val"), kwargs))
+class _Plan:
+    """What the policy has decided for the values of one graph."""
 
-    def is_cheap(self, node: Node) -> bool:
-        if node.op != "call_function" or "recompute" in node.meta:  # The user's checkpoint decides.
-            return False
-        if (place := _PRODUCTS.get(packet := _packet(node))) is None:
-            tags = getattr(node.target, "tags", ())
-            is_pure = torch.Tag.pointwise in tags and torch.Tag.nondeterministic_seeded not in tags
-            return is_pure or packet in _CHEAP or _norm_call(node) is not None
-        operands: Any = node.args[place : place + 2]
-        x, weight, output = (each.meta["val"] for each in (*operands, node))
-        if packet is aten.convolution:  # The weight's first axis is the channels of one of them.
-            work = _count(x if node.args[6] else output) * _count(weight[0])
+    def __init__(self, graph: Graph, reads: dict[Node, list[_Read]], convolutions: bool) -> None:
+        self.reads, self.convolutions = reads, convolutions
+        self.exposed = _exposed_values(graph, reads)
+        self.burdens: dict[Node, Burden] = {}  # Of the values that are stored or rebuilt.
+        self.recipes: dict[Node, Recipe] = {}  # Of those that are rebuilt.
+        needs = {value: {read.need for read in reads[value]} for value in reads}
+        self.read_in_full = {value for value in reads if _Need.VALUES in needs[value]}
+        for value in reads:
+            if value in self.read_in_full:
+                self._adopt(policy.plan(_Value(value, self)))
+        # Later values go first, since rebuilding one may need more than the signs of another.
+        for value in reversed(reads):
+            if _Need.SIGNS in needs[value] and value not in self.burdens:
+                self._keep_signs(value)
+
+    def stores(self, value: Node) -> bool:
+        return value in self.burdens and value not in self.recipes
+
+    def recipe_if_passing(self, value: Node) -> Recipe | None:
+        """A passing value is one link of a pointwise chain, such as a decomposed LayerNorm.
+
+        Storing it would gain nothing over storing the link before it. Inductor never writes it to
+        memory, and other backends free it at once. So the policy need not count it.
+        """
+        if value in self.burdens or value in self.reads or not nodes.is_elementwise(value):
+            return None
+        size = nodes.bytes_of(value)
+        large_operands = [each for each in value.all_input_nodes if 2 * nodes.bytes_of(each) > size]
+        large_users = [each for each in value.users if 2 * nodes.bytes_of(each) >= size]
+        before = sum(nodes.bytes_of(each) for each in large_operands if not nodes.is_constant(each))
+        is_link = before <= size and len(large_users) == 1
+        return recipe_for(value, self.convolutions) if is_link else None
+
+    def _adopt(self, plan: policy.Plan) -> None:
+        for step in plan.steps.values():
+            if isinstance(value := step.candidate, _Value):
+                self.burdens[value.node] = step.rebuilt or Burden()
+                self.recipes.pop(value.node, None)
+                if step.rebuilt is not None:
+                    self.recipes |= value.recipes
+
+    def _keep_signs(self, value: Node) -> None:
+        plan = policy.plan(_Value(value, self))
+        if plan.new_bytes and can_pack_bits(value):
+            self.recipes[value] = Bits(value, signs_as=self._dtype_for_signs(value))
         else:
-            work = _count(x) * _count(weight[0])
-        return self.convolutions and policy.is_cheap_convolution(_count(x), _count(output), work)
+            self._adopt(plan)
+
+    def _dtype_for_signs(self, value: Node) -> torch.dtype:
+        """A comparison with zero takes a bool as well, which is a quarter of the bytes to write."""
+        readers = (read.reader for read in self.reads[value] if read.need is _Need.SIGNS)
+        only_compares = all(reader.target is aten.le.Scalar for reader in readers)
+        return torch.bool if only_compares else value.meta["val"].dtype
 
 
-def _after(node: Node, target: Any, args: Any, value: Any, kwargs: Any = None) -> Node:
-    """A call that follows `node` and the calls that were put after it before."""
-    place = node
-    while "dnnl_norm_twin" in place.next.meta:
-        place = place.next
-    with node.graph.inserting_after(place):
-        new = node.graph.call_function(target, args, kwargs)
-    new.meta = node.meta | {"val": value, "dnnl_norm_twin": True}
-    new.meta.pop("recompute", None)
-    return new
-
-
-def _rebuilt(node: Node) -> Node:
-    node.meta["recompute"] = CheckpointPolicy.MUST_RECOMPUTE
-    return node
-
-
-class _Result(Candidate):
-    def __init__(self, node: Node, planner: _Planner) -> None:
-        while (viewed := _viewed(node)) is not None:
-            node = viewed
-        self.key = self.node = node
-        value, self.planner = node.meta.get("val"), planner
-        self.size = _count(value) * value.element_size() if isinstance(value, Tensor) else 0
+class _Value(Candidate):
+    def __init__(self, node: Node, plan: _Plan) -> None:
+        self.key = self.node = nodes.base_of(node)
+        self.size, self.plan = nodes.bytes_of(self.node), plan
+        self.recipes: dict[Node, Recipe] = {}  # Its own, and those of its passing operands.
 
     def burden(self) -> Burden | None:
-        is_free = self.node.op != "call_function" or not self.size
-        return Burden() if is_free else self.planner.burdens.get(self.node)
+        return self.plan.burdens.get(self.node) if self.size else Burden()
 
     def operands(self) -> Sequence[Candidate] | None:
-        if not self.planner.is_cheap(self.node):
-            return None
-        norm = _norm_call(self.node)
-        nodes = self.node.all_input_nodes if norm is None else norm.values()
-        return [_Result(each, self.planner) for each in nodes if isinstance(each, Node)]
+        recipe = recipe_for(self.node, self.plan.convolutions)
+        return None if recipe is None else list(self._operands_of(recipe))
+
+    def _operands_of(self, recipe: Recipe) -> Iterator[Candidate]:
+        self.recipes[recipe.node] = recipe
+        if recipe.packed_bytes:
+            yield _Packed(recipe.packed_bytes)
+        for operand in map(nodes.base_of, recipe.operands()):
+            has_room = len(self.recipes) <= _MOST_PASSING_VALUES
+            if has_room and (inner := self.plan.recipe_if_passing(operand)) is not None:
+                yield from self._operands_of(inner)
+            else:
+                yield _Value(operand, self.plan)
 
     def joins(self) -> bool:
-        return _packet(self.node) is aten.cat
+        return self.node.target is aten.cat.default
+
+    def can_be_stored(self) -> bool:
+        if self.node not in self.plan.exposed or self.node in self.plan.read_in_full:
+            return True
+        # Views are taken again of the copy, so it must have the same place for each element.
+        return nodes.is_dense(self.node) and not _has_absolute_view(self.node)
+
+
+def _has_absolute_view(node: Node) -> bool:
+    views = (user for user in node.users if nodes.viewed(user) is node)
+    return any(view.target is aten.as_strided.default or _has_absolute_view(view) for view in views)
+
+
+class _Packed(Candidate):
+    """The bits or bytes that a value is packed into."""
+
+    def __init__(self, size: int) -> None:
+        self.key, self.size = self, size
+
+    def burden(self) -> None:
+        return None
+
+    def operands(self) -> None:
+        return None
+
+    def joins(self) -> bool:
+        return False
+
+
+class _Twins:
+    """Inserts the nodes that a plan calls for, as they are first needed."""
+
+    def __init__(self, plan: _Plan) -> None:
+        self.plan = plan
+        self.twins: dict[Node, Node] = {}
+        self.copies: dict[Node, Node] = {}
+
+    def of(self, node: Node) -> Node:
+        """What backward reads in place of `node`."""
+        if nodes.base_of(node) not in self.plan.recipes:
+            return node
+        if node not in self.twins:
+            if (recipe := self.plan.recipes.get(node)) is None:  # It is a view.
+                self.twins[node] = nodes.run_in_backward(nodes.with_inputs(node, self.of))
+            else:
+                self._secure_operands(recipe)
+                self.twins[node] = recipe.rebuild(self.of)
+        return self.twins[node]
+
+    def _secure_operands(self, recipe: Recipe) -> None:
+        for operand in recipe.operands():
+            value = nodes.base_of(operand)
+            if not self.plan.stores(value):
+                continue
+            if value in self.plan.exposed:
+                # The partitioner would move a copy that only backward reads to backward.
+                recipe.call.replace_input_with(operand, self._copy_of(operand))
+            elif value not in self.plan.read_in_full and not nodes.is_checkpointed(value):
+                # The partitioner might otherwise save an exposed value, and rebuild this from it.
+                nodes.run_only_in_forward(value)
+
+    def _copy_of(self, node: Node) -> Node:
+        if node not in self.copies:
+            if (source := nodes.viewed(node)) is None:
+                self.copies[node] = nodes.run_only_in_forward(nodes.insert(node, ops.COPY, node))
+            else:
+                copy = self._copy_of(source)
+                self.copies[node] = nodes.with_inputs(node, lambda n: copy if n is source else n)
+        return self.copies[node]

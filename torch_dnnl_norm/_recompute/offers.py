@@ -1,71 +1,98 @@
-"""What a block knows of the tensors that are alive, and how it would rebuild them."""
+"""What a block knows of the values that it watches, and how it would rebuild them."""
+
+from __future__ import annotations
 
 import weakref
+from collections import deque
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from torch import Tensor
-
-from .._core.torch_private import version_of
-from .kept import Form, Geometry, Kept, Recipe
+from .._core import watcher
+from .kept import Call, Kept
 from .policy import Burden, Candidate
-from .recipes import Call
-from .saved import Watch
+
+
+class Operand(NamedTuple):
+    known: Known
+    view: watcher.View
 
 
 class Offer(NamedTuple):
-    """A call that gave a tensor which autograd has yet to save. It keeps its operands alive."""
+    """A call that would give some values again. It does not keep its operands' memory alive."""
 
     call: Call
-    operands: Sequence["Operand | Tensor"]
-    form: Form  # Of the result.
-    joins: bool
-    depth: int
+    operands: Sequence[Operand] = ()
+    joins: bool = False
+    length: int = 1  # Of the longest chain of offers that ends in this one.
+    tiny_copies: Sequence[watcher.Hold] = ()
 
 
-class Known:
+class Known(Candidate):
     """One storage's values, until they are next written. It keeps neither them nor Kept alive."""
 
     offer: Offer | None = None
-    is_overwritten = False
+    is_copy = False  # Of an operand that is not being watched. The program cannot reach it.
     _kept: weakref.ref[Kept] | None = None
 
-    def __init__(self, tensor: Tensor) -> None:
-        self.watch, self.dtype = Watch(tensor), tensor.dtype
-        self.size = tensor.untyped_storage().nbytes()
-
-    def describes(self, tensor: Tensor) -> bool:
-        return version_of(tensor) == self.watch.version and not self.watch.changed()
+    def __init__(self, values: watcher.Values, view: watcher.View) -> None:
+        self.key = self.values = values
+        self.size, self.view = values.size, view
 
     @property
     def kept(self) -> Kept | None:
-        return None if self._kept is None else self._kept()
+        kept = None if self._kept is None else self._kept()
+        return kept if kept is not None and kept.can_be_read else None
 
-    @kept.setter
-    def kept(self, kept: Kept | None) -> None:
-        self._kept = None if kept is None else weakref.ref(kept)
-
-
-class Operand(Candidate):
-    """A view of known values."""
-
-    def __init__(self, known: Known, tensor: Tensor, *, is_copy: bool = False) -> None:
-        self.key = self.known = known
-        self.size, self.geometry, self.is_copy = known.size, Geometry.of(tensor), is_copy
-        self.tensor: Tensor | None = tensor.detach()  # None if the call has written over it.
+    def keep(self) -> Kept:
+        """The caller must store the result, or give it a source."""
+        kept = Kept(self.values, self.view)
+        self._kept, self.offer = weakref.ref(kept), None
+        return kept
 
     def burden(self) -> Burden | None:
-        if (kept := self.known.kept) is None:
-            return None
-        return kept.burden if isinstance(kept.source, Recipe) or not kept.source.changed() else None
+        return None if (kept := self.kept) is None else kept.burden
 
-    def operands(self) -> Sequence["Operand"] | None:
-        offer = self.known.offer
-        return None if offer is None else [each for each in offer.operands if type(each) is Operand]
+    def operands(self) -> Sequence[Known] | None:
+        return None if self.offer is None else [each.known for each in self.offer.operands]
 
     def joins(self) -> bool:
-        return self.known.offer is not None and self.known.offer.joins
+        return self.offer is not None and self.offer.joins
 
     def can_be_stored(self) -> bool:
-        known = self.known
-        return self.tensor is not None and not (known.is_overwritten or known.watch.changed())
+        return self.values.is_current
+
+
+class Grace:
+    """Keeps small operands alive for the next few offers and saves, even if the program drops them.
+
+    Storing such an operand in place of its result pays, as with the input of an upsampling. But
+    autograd may save the result only a few operators later, or never.
+    """
+
+    _EVENTS = 6
+    # An operand must be so many times smaller than its result. What only this keeps alive must be
+    # so many times smaller, all together, than the largest recent tensor.
+    _SMALLER = 2
+
+    def __init__(self) -> None:
+        self._sizes: deque[int] = deque(maxlen=self._EVENTS)
+        self._holds: deque[Sequence[watcher.Hold]] = deque(maxlen=self._EVENTS)
+
+    @classmethod
+    def is_deserved(cls, operand_size: int, result_size: int) -> bool:
+        return operand_size * cls._SMALLER <= result_size
+
+    def add(self, size: int, holds: Sequence[watcher.Hold]) -> None:
+        """Counts an offer or a save of a tensor of that `size`. Its own `holds` are always kept."""
+        self._sizes.append(size)
+        self._holds.append(holds)
+        if not holds:
+            return
+        room = max(self._sizes) // self._SMALLER
+        counted: set[watcher.Values] = set()
+        for index in reversed(range(len(self._holds))):
+            dropped = {h.values for h in self._holds[index] if not h.values.is_reachable} - counted
+            counted |= dropped
+            room -= sum(values.size for values in dropped)
+            if room < 0 and dropped and self._holds[index] is not holds:
+                self._holds[index] = ()

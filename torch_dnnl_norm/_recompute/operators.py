@@ -1,82 +1,82 @@
-"""What a call of a torch function means to a block: whether it is cheap, and what it may write."""
+"""Describes each operator to the watcher, which asks when it first meets one."""
 
 import enum
-import functools
-from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
-from torch import Tensor
 
-from .._core import torch_private
-from .._core.activations import SPELLINGS
+from .._core import torch_private, watcher
+from .._core.stock_operators import aten
+from .._core.stock_operators.aten import Cheap, Overload
+from .._core.torch_private import never_compiled_alone
+from .._kinds import NORM_KINDS
 
-
-class Cheap(enum.Enum):
-    """Each draws no random number, and gives the same bits for the same operands."""
-
-    PLAIN = enum.auto()
-    CONCATENATION = enum.auto()
-    CONVOLUTION = enum.auto()  # Cheap only at some sizes.
-    TRANSPOSED_CONVOLUTION = enum.auto()
-
-
-_ARITHMETIC = ("add", "sub", "mul", "div", "sigmoid", "tanh")
-_METHODS = (
-    *(form.format(name) for name in _ARITHMETIC for form in ("{}", "{}_")),
-    *(f"__{side}{name}__" for name in ("add", "sub", "mul", "truediv") for side in ("", "r", "i")),
-    *("to", "type_as", "float", "double", "half", "bfloat16", "clone", "contiguous"),
-)
-_PLAIN = (
-    *(getattr(torch, name) for name in _ARITHMETIC),
-    *(getattr(Tensor, name) for name in _METHODS),
-    *(getattr(Tensor, s.callee) if isinstance(s.callee, str) else s.callee for _, s in SPELLINGS),
-    *(F.hardsigmoid, F.softplus, F.interpolate, F.pad, F.pixel_shuffle),
-    *(F.avg_pool1d, F.avg_pool2d, F.avg_pool3d),
-)
-_TRANSPOSED = F.conv_transpose1d, F.conv_transpose2d, F.conv_transpose3d
-CHEAP: dict[Any, Cheap] = {
-    **dict.fromkeys(_PLAIN, Cheap.PLAIN),
-    **dict.fromkeys((torch.cat, torch.concat, torch.stack), Cheap.CONCATENATION),
-    **dict.fromkeys((F.linear, F.conv1d, F.conv2d, F.conv3d), Cheap.CONVOLUTION),
-    **dict.fromkeys(_TRANSPOSED, Cheap.TRANSPOSED_CONVOLUTION),
+# These find statistics. A rebuild gives those to the first, and so skips that work and any update.
+_NORM_FORWARD = "dnnl_norm::_norm_forward"
+_OUR_NORMS = {
+    _NORM_FORWARD,
+    *(f"dnnl_norm::_norm_{name}" for name in ("apply", "forward_into", "update")),
 }
-CONVOLUTIONS = Cheap.CONVOLUTION, Cheap.TRANSPOSED_CONVOLUTION
-
-_AUGMENTED = "add sub mul truediv div floordiv mod pow and or xor lshift rshift matmul"
-# Writes to its first argument, or hands out that memory to code that we cannot watch.
-_WRITERS = {
-    *(f"__i{name}__" for name in _AUGMENTED.split()),
-    *("__setitem__", "numpy", "__array__", "__dlpack__", "__cuda_array_interface__"),
-}
-# Gives an address, through which a kernel of the program's own may write.
-POINTER = Tensor.data_ptr
+_OUR_KERNELS = {overload for kind in NORM_KINDS for overload in kind.kernel_operators}
 
 
-@functools.lru_cache(maxsize=4096)
-def _written_places(function: Any) -> Sequence[int | str]:
-    if (places := torch_private.written_arguments(function)) is not None:
-        # Within a block, ours are not allowed to overwrite their input.
-        return () if function.__name__.split(".")[0].endswith("norm_eager") else places
-    name = getattr(function, "__name__", "")
-    is_in_place = name.endswith("_") and not name.endswith("__")
-    return (0, "input", "tensor") if is_in_place or name in _WRITERS else ()
+class Role(enum.IntEnum):
+    """What an operator means to the watcher. csrc/python/recompute/operator.h has the same list."""
+
+    IGNORED = 0  # It only makes a view, or only calls other operators.
+    KERNEL = 1
+    OURS = 2  # It calls our kernels, and saves tensors through an autograd node of its own.
+    EXPOSES = 3  # It lets code that we cannot watch reach its arguments.
+    REPLACES_DATA = 4  # Torch calls it just before it assigns to a tensor's `.data`.
 
 
-def written(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor]:
-    places = _written_places(function)
-    if kwargs:
-        places = (*places, "out", 0, "input") if kwargs.get("inplace") else (*places, "out")
-    if not places:
-        return []
-    given: dict[int | str, Any] = dict(enumerate(args)) | kwargs  # type: ignore[operator]
-    return list(tensors_in([given.get(place) for place in places]))
+class Facts(NamedTuple):
+    overload: Overload
+    role: Role
+    arguments: list[str]
+    written: list[int]  # The places of the arguments that it may write.
+    cheap: Cheap | None
+    is_offered: bool  # It is cheap, or draws a mask.
+    is_product: bool
+    is_our_norm: bool
+    saves_little: bool  # Its backward may need less than the tensors that it saves.
+    # By their names and overloads' names: what a rebuild runs, and the in-place form of that.
+    rebuilt_by: tuple[str, str] | None
+    in_place_form: tuple[str, str] | None
 
 
-def tensors_in(values: Sequence[Any]) -> Iterator[Tensor]:
-    for value in values:
-        if isinstance(value, Tensor):
-            yield value
-        elif type(value) in (list, tuple):
-            yield from tensors_in(value)
+@never_compiled_alone
+def describe(name: str, overload_name: str) -> Facts:
+    """`name` is one of ATen's or ours, such as "aten::add"."""
+    namespace, _, base = name.partition("::")
+    overload = getattr(getattr(getattr(torch.ops, namespace), base), overload_name or "default")
+    role, arguments = _role(name, overload), torch_private.argument_names(overload)
+    is_our_norm = name in _OUR_NORMS
+    cheap = Cheap.PLAIN if is_our_norm or overload in _OUR_KERNELS else aten.cheapness(overload)
+    rebuilt_by = (_NORM_FORWARD, "") if is_our_norm else (name, overload_name)
+    has_in_place_form = cheap is not None and aten.in_place_form(overload) is not None
+    return Facts(
+        overload,
+        role,
+        arguments,
+        written=[arguments.index(each) for each in aten.written_arguments(overload)],
+        cheap=cheap,
+        is_offered=cheap is not None or aten.draws_a_mask(overload),
+        is_product=cheap is Cheap.PRODUCT,
+        is_our_norm=is_our_norm,
+        saves_little=role is Role.OURS or aten.saves_more_than_it_reads(overload),
+        rebuilt_by=None if cheap is None else rebuilt_by,
+        in_place_form=(f"{name}_", overload_name) if has_in_place_form else None,
+    )
+
+
+def _role(name: str, overload: Overload) -> Role:
+    # A storage takes either our tripwire or copy-on-write. Where there are no tripwires, the call
+    # of `resolve_neg` within `Tensor.numpy` is the only sign of it.
+    if name == "aten::_lazy_clone" or (name == "aten::resolve_neg" and not watcher.HAS_TRIPWIRES):
+        return Role.EXPOSES
+    if name == "aten::_has_compatible_shallow_copy_type":
+        return Role.REPLACES_DATA
+    if torch_private.only_calls_other_operators(overload):
+        return Role.IGNORED if overload.namespace == "aten" else Role.OURS
+    return Role.IGNORED if overload.is_view else Role.KERNEL

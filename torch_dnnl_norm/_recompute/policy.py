@@ -1,15 +1,15 @@
 """Chooses between storing a tensor for backward and rebuilding it, in eager and compiled code.
 
-Rebuilding one tensor may rebuild others, and each stays until its last reader has had it. Long
-chains therefore hold less between the passes, and peak higher.
+Rebuilding one tensor may rebuild others. One that backward needs too stays until its last reader
+has had it. Long chains therefore hold less between the passes, but peak higher and take longer.
 """
 
 import abc
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
-# What a rebuild may bring to life at once, as a multiple of the tensor that is wanted.
-_ROOM = 5
+# As multiples of the tensor that is wanted: what a rebuild may leave alive, and compute in all.
+_ROOM, _WORK = 5, 8
 _DEEPEST = 8
 # A convolution is cheap if it enlarges its input so much, at so many multiply-adds per output.
 _LEAST_GROWTH, _MOST_WORK = 2, 256
@@ -22,8 +22,9 @@ def is_cheap_convolution(inputs: int, outputs: int, multiply_adds: int) -> bool:
 class Burden(NamedTuple):
     """What it takes to read a kept tensor."""
 
-    size: int = 0  # The bytes that are rebuilt.
+    size: int = 0  # The bytes that are alive once it has been rebuilt, its own among them.
     depth: int = 0
+    work: int = 0  # The bytes that are rebuilt, with those that are freed on the way.
 
 
 class Candidate(abc.ABC):
@@ -63,7 +64,7 @@ def plan(wanted: Candidate) -> Plan:
     """The way to keep `wanted` that stores least."""
     if (burden := wanted.burden()) is not None:
         return Plan(0, burden, {})
-    found = _plan(wanted, Burden(_ROOM * wanted.size, _DEEPEST), {})
+    found = _plan(wanted, Burden(_ROOM * wanted.size, _DEEPEST, _WORK * wanted.size), {})
     assert found is not None
     return found
 
@@ -75,20 +76,23 @@ def _plan(candidate: Candidate, room: Burden, earlier: dict[Hashable, Step]) -> 
     if candidate.can_be_stored():
         stored = Plan(candidate.size, Burden(), {candidate.key: Step(candidate, None)})
     if (burden := candidate.burden()) is not None:
-        fits = burden.size <= room.size and burden.depth <= room.depth
+        fits = all(needed <= limit for needed, limit in zip(burden, room, strict=True))
         return Plan(0, burden, {}) if fits else stored
-    if candidate.size > room.size or room.depth == 0 or (operands := candidate.operands()) is None:
+    is_too_much = candidate.size > min(room.size, room.work) or room.depth == 0
+    if is_too_much or (operands := candidate.operands()) is None:
         return stored
-    new_bytes, size, depth = 0, candidate.size, 0
+    new_bytes, size, depth, work, passing = 0, candidate.size, 0, candidate.size, 0
     steps: dict[Hashable, Step] = {}
     for operand in operands:
-        left = Burden(room.size - size, room.depth - 1)
+        left = Burden(room.size - size, room.depth - 1, room.work - work)
         if (part := _plan(operand, left, earlier | steps)) is None:
             return stored
         new_bytes, size = new_bytes + part.new_bytes, size + part.burden.size
-        depth = max(depth, part.burden.depth)
+        depth, work = max(depth, part.burden.depth), work + part.burden.work
+        if part.steps and part.burden.depth:  # It is rebuilt only for this, and then freed.
+            passing += operand.size
         steps |= part.steps
     if stored is not None and new_bytes >= candidate.size + candidate.joins():
         return stored
-    burden = Burden(size, depth + 1)
+    burden = Burden(size - passing, depth + 1, work)
     return Plan(new_bytes, burden, steps | {candidate.key: Step(candidate, burden)})
