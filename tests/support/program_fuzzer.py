@@ -1,21 +1,25 @@
 """Runs seeded random programs, converted, against their unconverted selves in float64.
 
 To the statements of `programs` it adds control flow, helper methods, child modules and hooks. It
-also holds each model's `report` to what ran.
+also holds each model's `report` to what ran, and changes models between calls to test the replay.
 """
 
 import argparse
 import collections
+import contextlib
 import copy
 import random
 import tempfile
 from pathlib import Path
 
 import torch
+from torch.testing import assert_close
 
 import torch_dnnl_norm as dn
+from torch_dnnl_norm._convert.running.executors import Executor
+from torch_dnnl_norm._convert.running.starting import executed_by
 
-from support import programs, report_check
+from support import changes, programs, report_check
 from support.programs import Value, Writer, activated, activation, add, convolved, normalized
 
 CONDITIONS = [
@@ -131,6 +135,14 @@ def comprehension(w):
     w.assign(Value(f"[{activated(w, normalized(w, value))} for _ in range(2)][1]"))
 
 
+def growing_list(w):
+    value, name = w.pick(), w.name("items")
+    w.line(f"{name} = " + w.one_of("[{}]", "list({}.unsqueeze(0).unbind())").format(value))
+    step = activated(w, normalized(w, Value(f"{name}[-1]", value.memory)))
+    w.line(w.one_of("{}.append({})", "{}.extend({} for _ in range(2))").format(name, step))
+    w.assign(Value(w.one_of("{}[-1]", "torch.stack({}).sum(0)").format(name)).saved())
+
+
 def failure(w):
     """Raises or returns early, perhaps within a handler's reach."""
     value = w.pick()
@@ -161,6 +173,13 @@ def hook(w):
 STATEMENTS = programs.STATEMENTS | {
     **{branch: 2, conditional_expression: 1, loop: 1.5, layer_list: 1.5, passing: 2, on_focus: 4},
     **{helper_method: 3, child_module: 3, captured: 0.7, comprehension: 0.3, failure: 1, hook: 0.5},
+}
+# Most programs of these have only what a replay can hold.
+REPLAYABLE = {
+    **{programs.convolution: 1, programs.norm: 2, activation: 2, add: 2, programs.alias: 1},
+    **{programs.one_line_block: 3, programs.block: 2, programs.read: 1, programs.read_state: 0.5},
+    **{branch: 1, loop: 1, layer_list: 2, passing: 1, on_focus: 3, helper_method: 2},
+    **{child_module: 4, programs.write: 0.5, comprehension: 0.5, growing_list: 1},
 }
 # Why a run's disagreement with stock may be set aside, and for what share of the runs at most.
 SET_ASIDE = {"corrupt gradients": 0.015, "rounding noise": 0.002}
@@ -255,6 +274,55 @@ def check_mode(original, converted, training, options, description, counts):
         assert not untrue, f"the report is untrue in {untrue}, for\n\n{description}"
 
 
+def check_changes(seed, folder, counts):
+    """Calls one model again and again, and changes it and its stock twin alike in between."""
+    source, rng = programs.generate(seed, REPLAYABLE), random.Random(seed)
+    stock = programs.build(source, folder)
+    ours, history = dn.convert(copy.deepcopy(stock)), []
+    for _ in range(4):
+        change, choices = rng.choice(changes.ALL), rng.random()
+        mode = rng.choice([torch.enable_grad, torch.no_grad])
+        layout = rng.choice([torch.contiguous_format, torch.channels_last])
+        history.append(f"{change.__name__}, {mode.__name__}, {layout}")
+        description = f"# Seed {seed}, after {history}\n{source}"
+        for made in (changes.nothing, change):
+            outcomes, before = [], copy.deepcopy(stock)
+            for model in stock, ours:
+                with made(model, random.Random(choices)) as call, changes.replays() as replays:
+                    outcomes.append(programs.run(model, call, mode=mode, layout=layout))
+            counts.update({"calls between changes": 1, "of them replayed": bool(replays)})
+            expected, actual = outcomes
+            if programs.difference(actual, expected):
+                # Stock's own gradients are wrong if the program overwrites what stock has saved,
+                # and for InstanceNorm on one channels-last sample. Then this run is the reference.
+                twin = copy.deepcopy(before)
+                copying = torch.autograd.graph.saved_tensors_hooks(torch.clone, lambda t: t)
+                with made(twin, random.Random(choices)) as call, copying:
+                    sound = programs.run(twin, call, mode=mode)
+                if sound.gradients.keys() == expected.gradients.keys() and all(
+                    programs.agree(actual.gradients[name], each)
+                    for name, each in sound.gradients.items()
+                ):
+                    expected.gradients = sound.gradients
+            if programs.difference(actual, expected):
+                with made(before, random.Random(choices)) as call:
+                    if drop_rounding_noise(before, expected, call=call, mode=mode, layout=layout):
+                        counts["rounding noise"] += 1
+                        return  # The two models' statistics may differ from here on.
+            programs.assert_same(actual, expected, description)
+    assert_replay_fuses_as_derived_code(ours, description)
+
+
+def assert_replay_fuses_as_derived_code(model, description):
+    results = []
+    for context in contextlib.nullcontext(), executed_by(Executor()):
+        with context, report_check.recording() as calls:
+            outcome = programs.run(copy.deepcopy(model), mode=torch.no_grad)
+        results.append(([call[1:3] for call in calls], outcome.tensors))
+    assert results[0][0] == results[1][0], description
+    assert_close(results[0][1], results[1][1], rtol=0, atol=0, equal_nan=True, msg=description)
+
+
 def check_program(seed, folder, counts):
     source = programs.generate(seed, STATEMENTS)
     layout = random.Random(seed).choice([torch.contiguous_format, torch.channels_last])
@@ -264,6 +332,8 @@ def check_program(seed, folder, counts):
         description = f"# Seed {seed}, {name}, {layout}\n{source}"
         options = {"mode": mode, "layout": layout}
         check_mode(original, converted, training, options, description, counts)
+    source = programs.generate(seed, STATEMENTS | programs.FOR_OVERWRITING)
+    counts["overwritten"] += programs.check_overwriting(seed, source, folder, dn.convert)
 
 
 def fuzz(seeds):
@@ -272,9 +342,12 @@ def fuzz(seeds):
     with tempfile.TemporaryDirectory() as folder:
         for seed in seeds:
             check_program(seed, Path(folder), counts)
+            if seed % 2:
+                check_changes(seed, Path(folder), counts)
     print(f"{len(seeds)} programs:", ", ".join(f"{n} {kind}" for kind, n in counts.items()))
     for kind, share in SET_ASIDE.items():
         assert counts[kind] <= 5 + share * counts["runs"], f"too many runs set aside for {kind}"
+    assert counts["of them replayed"] >= 0.4 * counts["calls between changes"] - 20
     return counts
 
 

@@ -43,7 +43,16 @@ def recording():
 
         return mock.patch.object(module, "normalize", run)
 
-    with recorded(pending), recorded(pending.group_norm):
+    run = pending.Norm.run
+
+    def run_with_activation(norm, activation, slope):
+        """A report tells of a call without gradients. With them, stock may have to activate."""
+        count, output = len(calls), run(norm, activation, slope)
+        calls[count:] = [call._replace(activation=activation) for call in calls[count:]]
+        return output
+
+    taken_in = mock.patch.object(pending.Norm, "run", run_with_activation)
+    with recorded(pending), recorded(pending.group_norm), taken_in:
         yield calls
 
 

@@ -12,21 +12,22 @@ from .._core.torch_private import BatchNormBase, InstanceNormBase, is_hooked
 from .._group_norm.fx import trace_layer as trace_groups
 from .._norm.fx import path_of
 from .._overlay import change_setting, copy_settings, has_foreign
-from .running.callees import Derivation
+from .running.derivation import Derivation
 
 
-def _is_leaf(cls: type) -> bool:
+def is_leaf(cls: type) -> bool:
+    """Whether torch.fx records a call of such a module, and does not trace into it."""
     return cls.__module__.startswith("torch.nn.") and not issubclass(cls, nn.Sequential)
 
 
 def hide_from_fx(cls: type) -> dict[str, Any]:
     """The attributes that have torch.fx call a layer. It would keep a leaf itself in its result."""
-    return {"__module__": __name__} if _is_leaf(cls) else {}
+    return {"__module__": __name__} if is_leaf(cls) else {}
 
 
 def trace_leaf(layer: nn.Module, input: Proxy) -> Proxy | None:
     """What torch.fx would have recorded for a stock layer. None to trace its forward."""
-    if not _is_leaf(type(layer)):
+    if not is_leaf(type(layer)):
         return None
     # The tracer has already recorded any hooks, which a call to the module would run again.
     path = path_of(layer, input)
@@ -80,6 +81,6 @@ class _StockLeaves:
                 leaf: Any = object.__new__(type(layer))
                 vars(leaf).update(vars(layer))
                 copy_settings(layer, leaf)
-                change_setting(leaf, Derivation, None)
+                change_setting(leaf, Derivation, None)  # type: ignore[type-abstract]
                 setattr(parent, name, leaf)
         return self.previous(body) if self.previous else body

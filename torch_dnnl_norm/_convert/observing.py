@@ -23,27 +23,31 @@ from .running.starting import executed_by
 
 
 class Observation(Executor):
-    def __init__(self) -> None:
-        self.outcomes: dict[Any, list[Outcome]] = defaultdict(list)
-        self.declined: dict[Any, str] = {}  # Why stock ran a layer.
+    """Runs the model as usual, and notes what becomes of each norm."""
 
-    def start(self, kind: Kind, layer: Any, x: Any, owns: bool, rest: Args) -> Norm | None:
+    def __init__(self) -> None:
+        self.outcomes: dict[nn.Module | None, list[Outcome]] = defaultdict(list)
+        self.declined: dict[nn.Module | None, str] = {}  # Why stock ran a layer.
+
+    def start(
+        self, kind: Kind, layer: nn.Module | None, x: Any, owns: bool, rest: Args
+    ) -> Norm | None:
         if (norm := super().start(kind, layer, x, owns, rest)) is None:
             self.declined[layer] = _why_declined(x)
         return norm
 
     def finish(
-        self, norm: Norm, activation: Activation | None, slope: float | Tensor, cause: Any
+        self, norm: Norm, activation: Activation | None, slope: float | Tensor, cause: object
     ) -> Any:
         self.outcomes[norm.layer].append(Outcome(activation, norm.residual is not None, cause))
         return super().finish(norm, activation, slope, cause)
 
-    def note_lone(self, layer: Any, args: Any, kwargs: dict[str, Any]) -> None:
+    def note_lone(self, layer: Any, args: Args, kwargs: dict[str, Any]) -> None:
         residual = args[1] if len(args) > 1 else kwargs.get("residual")
         self.outcomes[layer].append(Outcome(layer.activation, residual is not None, None))
 
 
-def _why_declined(x: Any) -> str:
+def _why_declined(x: object) -> str:
     if not isinstance(x, Tensor):
         return f"its input is a {type(x).__name__}, not a tensor"
     if type(x) not in TENSORS and not is_carrier(type(x)):
@@ -63,7 +67,7 @@ def _why_declined(x: Any) -> str:
 def observe(
     model: nn.Module, inputs: tuple[Any, ...], keywords: dict[str, Any], lone: Sequence[nn.Module]
 ) -> Observation:
-    """`lone` are layers of ours that derived code does not run. A hook on them changes nothing."""
+    """`lone` are the layers of ours that no derived code runs. A hook watches those instead."""
     observation = Observation()
     with contextlib.ExitStack() as stack:
         for context in _state_set_aside(model), random_state_kept(model), torch.no_grad():

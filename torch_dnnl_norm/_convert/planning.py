@@ -7,22 +7,18 @@ from typing import TypeVar
 from torch import nn
 from torch.nn.modules.lazy import LazyModuleMixin
 
-from .._batch_norm.modules import FusedBatchNorm
 from .._core.checks import check_flag, check_model
-from .._group_norm.modules import FusedGroups
-from .._lrn.modules import LocalResponseNorm
+from .._kinds import OUR_LAYERS
 from .._overlay import has_foreign
 from .._sync import SyncBatchNorm
 from .._sync.stand_ins import stand_in, stock_class
 from .analysis import DryRun, direct_layers
-from .conversions import Conversion, can_be_converted, set_conversion
+from .conversions import Conversion, can_be_converted, cover_parts, set_conversion
 from .deriving.source import nested_code
 from .running.callees import describe
 from .running.norms import is_norm
 
 _Model = TypeVar("_Model", bound=nn.Module)
-OUR_FUSED_LAYERS = (FusedBatchNorm, FusedGroups)
-OUR_LAYERS = (*OUR_FUSED_LAYERS, LocalResponseNorm)
 
 
 def convert(
@@ -38,6 +34,7 @@ def convert(
         fuse: If False, only the norm layers change, and each runs alone.
         portable: If True, pickles of the model hold stock classes, and load without this package.
         recompute: If True, every call that records gradients runs as inside :func:`recompute`.
+            That covers the model, each of its modules, and public methods such as ``encode``.
     """
     check_flag("fuse", fuse)
     check_flag("portable", portable)
@@ -48,6 +45,9 @@ def convert(
         revert(model)
         for module, entries in _plan(model, fuse, recompute):
             set_conversion(module, Conversion(entries, recompute, portable))
+        if recompute:
+            for module in model.modules():
+                cover_parts(module, portable)
     except BaseException:
         for module, (conversion, cls) in before.items():
             set_conversion(module, conversion)
@@ -75,23 +75,23 @@ def _plan(
             yield layer, ("forward",)
     called: set[nn.Module] = set()
     parents = list(_parents_of_norms(model, set(), set())) if fuse or recompute else []
-    if recompute and model not in parents and Conversion.of(model) is None:
-        parents.append(model)
-    # Even without entries, each opens the pool and the block for all that it calls.
+    # A parent without derived code is converted too, to open the pool's scope for its whole call.
     for parent in parents:
         if can_be_converted(stock := stock_class(parent)):
             entries = _choose_entries(parent, called) if fuse else ()
-            if entries or describe(stock.forward).may_derive:
+            if entries or recompute or describe(stock.forward).may_derive:
                 yield parent, entries
     for layer in layers:
         if layer not in called and _is_worth_changing(layer):
             yield layer, ("forward",)
+    if recompute and Conversion.of(model) is None and can_be_converted(stock_class(model)):
+        yield model, ()
 
 
 def _parents_of_norms(
     module: nn.Module, seen: set[nn.Module], with_norms: set[nn.Module]
 ) -> Iterator[nn.Module]:
-    """Children first. Adds those modules, and the norms themselves, to `with_norms`."""
+    """The modules with a norm inside, children first. Adds them and the norms to `with_norms`."""
     seen.add(module)
     for child in module.children():
         if child not in seen:
@@ -109,9 +109,9 @@ def _choose_entries(module: nn.Module, called: set[nn.Module]) -> tuple[str, ...
     for name, method in _methods_that_use_children(module):
         run = DryRun(planning=True)
         run.follow(module, method)
-        # What the analysis cannot follow, a real run often can.
+        # A real run can often follow what the analysis cannot, so any forward with a norm counts.
         has_norms = name == "forward" and any(map(is_norm, direct_layers(module)))
-        shares_a_run = method is nn.Sequential.forward  # Which its blocks then need not start.
+        shares_a_run = method is nn.Sequential.forward  # Its blocks then start none of their own.
         if module in run.entered and (module in run.holders or has_norms or shares_a_run):
             entries.append(name)
             if not has_foreign(module, name):
@@ -137,7 +137,7 @@ def _methods_that_use_children(module: nn.Module) -> Iterator[tuple[str, Functio
 
 
 def _is_worth_changing(layer: nn.Module) -> bool:
-    """For a norm that no derived code is known to call."""
+    """Whether a norm that no derived code is known to call should get an entry of its own."""
     forward = type(layer).forward
     if isinstance(layer, (*OUR_LAYERS, LazyModuleMixin)) or type(forward) is not FunctionType:
         return False

@@ -6,12 +6,13 @@ from typing import Any
 from torch import nn
 
 from .._core import torch_private
+from .._kinds import OUR_LAYERS
 from .._overlay import has_foreign
 from .analysis import LOST, STORING_METHODS, DryRun, direct_layers
 from .conversions import Conversion
 from .observing import Observation
-from .planning import OUR_LAYERS
 from .running.callees import CONVOLUTIONS, describe, patch_within
+from .running.derivation import has_entries
 from .running.norms import is_norm
 from .running.purity import has_stock_call, only_runs_forward
 from .running.starting import watcher
@@ -39,7 +40,7 @@ class Evidence:
 
     def __init__(self, model: nn.Module, analysis: DryRun, observation: Observation | None) -> None:
         self.analysis, self.observation = analysis, observation
-        self.parents: dict[nn.Module, nn.Module] = {}  # Whose code is expected to call each.
+        self.parents: dict[nn.Module, nn.Module] = {}  # The module that is expected to call each.
         for module in model.modules():
             for layer in direct_layers(module):
                 self.parents.setdefault(layer, module)
@@ -55,7 +56,7 @@ class Evidence:
             return False, "its forward has been replaced: remove the replacement"
         if obstacle := self._obstacle_around(norm):
             return is_ours, obstacle
-        if Conversion.of(norm) is None and (parent is None or Conversion.of(parent) is None):
+        if not has_entries(norm) and (parent is None or Conversion.of(parent) is None):
             return is_ours, _NO_ACTIVATION if is_ours else "it has not been converted: call convert"
         if patch := patch_within(type(norm).forward):
             return is_ours, f"torch's {patch} has been replaced, so stock runs it: undo the patch"
@@ -69,9 +70,9 @@ class Evidence:
             return is_ours, f"{name} is active, and sees stock's calls"
         return is_ours, "it did not run with these inputs, or only in code that runs as written"
 
-    def why_alone(self, norm: nn.Module, cause: Any) -> str:
-        """For one that ran on our kernels without an activation."""
-        may_be_alone = cause is None and (Conversion.of(norm) or isinstance(norm, OUR_LAYERS))
+    def why_alone(self, norm: nn.Module, cause: object) -> str:
+        """The reason for a norm that ran on our kernels without an activation."""
+        may_be_alone = cause is None and (has_entries(norm) or isinstance(norm, OUR_LAYERS))
         return (self._obstacle_around(norm) if may_be_alone else None) or _explain(cause)
 
     def _around(self, module: nn.Module | None) -> list[nn.Module]:
@@ -103,7 +104,7 @@ class Evidence:
             return refusal
         if conversion is not None and type(parent).__getattr__ is not nn.Module.__getattr__:
             return f"the {name} around it has a __getattr__ of its own, which cannot be followed"
-        if (conversion is not None and conversion.entries) or Conversion.of(norm) is None:
+        if has_entries(parent) or not has_entries(norm):
             return None
         plan = DryRun(planning=True)
         if describe(forward := type(parent).forward).may_derive:
@@ -127,8 +128,10 @@ def _explain(cause: Any) -> str:
         return _NO_ACTIVATION
     if type(cause) is OtherMethod and cause.name in STORING_METHODS:
         return "its output is put in a list before any activation"
-    if type(cause) in (TensorMethod, OtherMethod, ClassMethod):
-        cause = cause[1]
+    if type(cause) is TensorMethod or type(cause) is OtherMethod:
+        cause = cause.name
+    elif type(cause) is ClassMethod:
+        cause = cause.function
     if isinstance(cause, nn.Module):
         cause = type(cause).forward if patch_within(type(cause).forward) else type(cause)
     elif not (isinstance(cause, str) or callable(cause)):

@@ -8,15 +8,17 @@ from torch import nn
 from .._batch_norm.modules import FusedBatchNorm
 from .._core.checks import check_model
 from .._core.tables import format_table
+from .._kinds import OUR_FUSED_LAYERS, OUR_LAYERS, kind_of
 from .._overlay import has_foreign
 from .analysis import LOST, DryRun, Outcome
 from .conversions import Conversion
 from .observing import observe
-from .planning import OUR_FUSED_LAYERS, OUR_LAYERS
 from .reasons import UNKNOWN, Evidence
+from .running.derivation import has_entries
 from .running.norms import is_norm
 
 _OTHER_NORMS = (nn.LayerNorm, nn.RMSNorm)
+USE_RECOMPUTE = "To train it in less memory, use dn.recompute(), which serves any model."
 
 
 class Layer(NamedTuple):
@@ -38,11 +40,12 @@ class Report(tuple[Layer, ...]):
         fused = sum(layer.activation is not None for layer in self)
         added = sum(layer.residual for layer in self)
         unknown = sum(layer.reason == UNKNOWN for layer in self)
-        return (
+        summary = (
             f"{format_table(Layer._fields, rows)}\n"
             f"{converted} of {len(self)} norm layers converted, "
             f"{fused} fused with an activation, {added} with a residual"
         ) + (f", {unknown} unknown" if unknown else "")
+        return summary if converted else f"{summary}\n{USE_RECOMPUTE}"
 
     __repr__ = __str__
 
@@ -61,16 +64,16 @@ def report(model: nn.Module, *inputs: Any, **keyword_inputs: Any) -> Report:
     analysis, observation = _analyse(model), None
     if inputs or keyword_inputs:
         ours = (m for m in model.modules() if isinstance(m, OUR_FUSED_LAYERS))
-        lone = [m for m in ours if m not in analysis.outcomes and Conversion.of(m) is None]
+        lone = [m for m in ours if m not in analysis.outcomes and not has_entries(m)]
         observation = observe(model, inputs, keyword_inputs, lone)
     evidence, outcomes = Evidence(model, analysis, observation), (observation or analysis).outcomes
     rows = []
     for name, module in model.named_modules():
-        if isinstance(module, _OTHER_NORMS):
-            reason = f"{type(module).__name__} has no kernel here: it runs as stock"
+        if is_norm(module):
+            rows.append(_describe(name, module, outcomes.get(module, []), evidence))
+        elif isinstance(module, _OTHER_NORMS):
+            reason = f"{type(module).__name__} runs as stock, and recompute rebuilds its output"
             rows.append(Layer(name, False, None, False, reason))
-        elif is_norm(module):
-            rows.append(Layer(name, *_describe(module, outcomes.get(module, []), evidence)))
     return Report(rows)
 
 
@@ -86,23 +89,23 @@ def _analyse(model: nn.Module) -> DryRun:
     return run
 
 
-def _describe(
-    norm: nn.Module, outcomes: list[Outcome], evidence: Evidence
-) -> tuple[bool, str | None, bool, str | None]:
-    is_lrn = isinstance(norm, nn.LocalResponseNorm)
+def _describe(name: str, norm: nn.Module, outcomes: list[Outcome], evidence: Evidence) -> Layer:
+    kind = kind_of(norm)
+    never_fuses = kind is not None and not kind.takes_epilogue
     if not outcomes:
         ran = evidence.observation is not None
-        if isinstance(norm, OUR_FUSED_LAYERS) and norm.activation is not None and not ran:
+        own = getattr(norm, "activation", None) if isinstance(norm, OUR_FUSED_LAYERS) else None
+        if own is not None and not ran:
             adds = isinstance(norm, FusedBatchNorm) and norm._needs_residual
-            return True, norm.activation, adds, None
-        if is_lrn and isinstance(norm, OUR_LAYERS):
-            return True, None, False, None
+            return Layer(name, True, own, adds, None)
+        if never_fuses and isinstance(norm, OUR_LAYERS):
+            return Layer(name, True, None, False, None)
         converted, reason = evidence.why_unseen(norm)
-        return converted, None, False, reason
-    disagree = len({outcome[:2] for outcome in outcomes}) > 1
+        return Layer(name, converted, None, False, reason)
+    disagree = len({(each.activation, each.residual) for each in outcomes}) > 1
     if any(o.cause is LOST or (o.conditional and disagree) for o in outcomes):
-        return True, None, False, UNKNOWN
+        return Layer(name, True, None, False, UNKNOWN)
     activation, residual, cause, _ = next((o for o in outcomes if o.activation), outcomes[0])
-    if activation is not None or is_lrn:
-        return True, activation, residual, None
-    return True, None, residual, evidence.why_alone(norm, cause)
+    if activation is not None or never_fuses:
+        return Layer(name, True, activation, residual, None)
+    return Layer(name, True, None, residual, evidence.why_alone(norm, cause))

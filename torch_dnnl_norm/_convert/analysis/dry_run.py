@@ -21,7 +21,7 @@ from .interpreter import UNKNOWN, Frame, is_plain_data, try_calling
 LOST = "lost"  # The cause for a norm whose fate depends on the input.
 STORING_METHODS = ("append", "extend", "insert")
 _DEEPEST_CALL = 40
-# Both sides of an unknown test are followed, which would take exponential time without these.
+# Both branches of an unknown test are followed. Without these limits, that takes exponential time.
 _MOST_GUESSED_CALLS = 8
 _STEPS_FOR_EACH_MODULE, _FEWEST_STEPS = 200, 5000
 _LISTINGS = (nn.ModuleDict.items, nn.ModuleDict.values, nn.ModuleDict.keys)
@@ -32,8 +32,8 @@ class Outcome(NamedTuple):
 
     activation: Activation | None
     residual: bool
-    cause: object  # Of its having no activation.
-    conditional: bool = False
+    cause: object  # Whatever kept it from an activation.
+    conditional: bool = False  # It lies on a branch that may not be taken.
 
 
 def direct_layers(module: nn.Module) -> Iterator[nn.Module]:
@@ -44,7 +44,7 @@ def direct_layers(module: nn.Module) -> Iterator[nn.Module]:
 
 
 class _Norm:
-    """An unknown operand is taken to be a tensor that fits."""
+    """Stands in for a `pending.Norm`. It takes an unknown operand for a tensor that fits."""
 
     input, residual, snapshots, carriers = UNKNOWN, None, (), ()
 
@@ -68,7 +68,7 @@ class _Norm:
 
 
 class _GroupNorm(_Norm):
-    """A product is taken to be with a scale for each sample, and an add after it with a shift."""
+    """It takes the first product for a scale for each sample, and the add after it for a shift."""
 
     expected = "Mult"
 
@@ -88,7 +88,8 @@ class _TooLong(Exception):
 
 
 class DryRun(Executor):
-    """
+    """Finds how each norm would run, for `convert` and for `report`.
+
     Args:
         planning: Ignores what may change later: hooks, patches, and whether the model is training.
     """
@@ -97,11 +98,11 @@ class DryRun(Executor):
     untouched_forward = None
 
     def __init__(self, *, planning: bool) -> None:
-        self.planning, self.run = planning, Run(self)
+        self.planning = planning
         self.outcomes: dict[nn.Module, list[Outcome]] = defaultdict(list)
         self.entered: dict[nn.Module, set[FunctionType]] = defaultdict(set)
         self.refusals: dict[nn.Module, str] = {}  # Why a module's code runs as written.
-        self.holders: set[nn.Module] = set()  # Whose code runs while a norm may be waiting.
+        self.holders: set[nn.Module] = set()  # The modules whose code runs while a norm may wait.
         self.doubted: set[nn.Module] = set()  # Norms that derived code may not be the one to call.
         self._conditions_at: dict[FunctionType, int] = {}
         self._owners: list[nn.Module] = []
@@ -110,7 +111,7 @@ class DryRun(Executor):
 
     def follow(self, module: nn.Module, method: Any) -> None:
         """Follows one call from outside, with unknown arguments."""
-        self._owners = [module]
+        self.run, self._owners = Run(self), [module]
         self._steps_left = _FEWEST_STEPS + _STEPS_FOR_EACH_MODULE * len(list(module.modules()))
         has_parameter = (
             method.__code__.co_argcount > 1 or method.__code__.co_flags & inspect.CO_VARARGS
@@ -124,6 +125,7 @@ class DryRun(Executor):
             self.holders.update(self._owners)
             self._conditions = 0
         self.run.flush(None)
+        del self.run  # It refers back to this, and such a cycle would outlive `del model`.
 
     # For the interpreter.
 
@@ -152,13 +154,13 @@ class DryRun(Executor):
     def only_runs_forward(self, module: nn.Module) -> bool:  # type: ignore[override]
         return self.planning or Executor.only_runs_forward(module)
 
-    def patch_within(self, function: Any) -> str | None:  # type: ignore[override]
+    def patch_within(self, function: object) -> str | None:  # type: ignore[override]
         return None if self.planning else Executor.patch_within(function)
 
-    def is_converted(self, module: Any) -> bool:
+    def is_converted(self, module: nn.Module) -> bool:
         return module is self._owners[0] or super().is_converted(module)
 
-    def is_new(self, result: Any, input: Any) -> bool:
+    def is_new(self, result: object, input: object) -> bool:
         return result is UNKNOWN
 
     def passes_through(self, x: Any, rank: int | None, p: Any, training: Any, inplace: Any) -> bool:
@@ -219,7 +221,7 @@ class DryRun(Executor):
         is_safe = function is len or (role == "reader" and is_plain_data(list(args)))
         return try_calling(function, *args) if is_safe else UNKNOWN
 
-    def enter(self, run: Any, function: FunctionType, args: Args, kwargs: Kwargs) -> Any:
+    def enter(self, run: Run, function: FunctionType, args: Args, kwargs: Kwargs) -> Any:
         is_method = bool(args) and isinstance(args[0], nn.Module)
         owner = args[0] if is_method else self._owners[-1]
         if isinstance(derived := derive(function), str):
@@ -245,20 +247,20 @@ class DryRun(Executor):
         return call
 
     def _doubt(self, owner: nn.Module, function: Any) -> None:
-        """A decorator calls `function` from code that is not followed, or may."""
+        """Notes that a decorator may call `function` from code that is not followed."""
         name = getattr(function, "__qualname__", "its method")
         self.refusals.setdefault(owner, f"{name} runs as written: its decorator cannot be followed")
         for layer in self.outcomes.keys() & direct_layers(owner):
             self.outcomes[layer].append(Outcome(None, False, LOST))
             self.doubted.add(layer)
 
-    def start(self, kind: Kind, layer: Any, x: Any, owns: bool, rest: Args) -> Any:
+    def start(self, kind: Kind, layer: nn.Module | None, x: Any, owns: bool, rest: Args) -> Any:
         if kind is not WRITTEN_OUT:
             updates = layer is not None and layer.training and not self.planning
             return (_GroupNorm if kind.modulates else _Norm)(layer, updates, False)
         return _Norm(layer, False, True) if type(rest[1]) in self.tensors else None
 
-    def finish(self, norm: Any, activation: Activation | None, slope: Any, cause: Any) -> Any:
+    def finish(self, norm: Any, activation: Activation | None, slope: Any, cause: object) -> Any:
         if type(cause) is OtherMethod and cause.bound is UNKNOWN:
             cause = cause if cause.name in STORING_METHODS else UNKNOWN
         cause = LOST if cause is UNKNOWN else cause

@@ -33,7 +33,7 @@ def derive(function: FunctionType) -> Derived | str:
 
 
 def derived_function(function: FunctionType) -> FunctionType | None:
-    """Made anew each time: a cache would keep alive whatever a closure refers to."""
+    """The derived code as a function. A cache of these would keep closures' contents alive."""
     derived = derive(function)
     if isinstance(derived, str):
         return None

@@ -14,9 +14,9 @@ import copy
 from collections.abc import Collection
 from typing import Any, TypeVar
 
+from ..._core.stock_operators.calls import METADATA
+
 RUN = "_dnnl_norm_run"
-# What a norm's output has in common with its input.
-METADATA = ("shape", "ndim", "dtype", "device", "is_cuda", "is_cpu", "size", "dim", "numel")
 
 _Node = TypeVar("_Node", bound=ast.AST)
 
@@ -53,7 +53,8 @@ def _is_super(node: ast.expr) -> bool:
 
 
 class Expressions:
-    """
+    """Rewrites the expressions of one function.
+
     Args:
         holders: The variables that may hold a Value.
         last_reads: The reads that hand a Value over, rather than share it.

@@ -13,12 +13,12 @@ from .source import Definition, NotDerivable, first_line, nested_code
 _SEE_VARIABLES = {"locals", "vars", "dir", "eval", "exec"}
 # Each starts a debugger in its caller's frame, or hands that frame out.
 _SEE_FRAMES = {"f_locals", "set_trace", "breakpoint", "breakpointhook", "currentframe", "_getframe"}
-_SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
+SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 
 
 def rewrite(definition: Definition, code: CodeType, class_name: str | None) -> ast.FunctionDef:
     """The derived function, without the defaults, decorators and annotations that `code` lacks."""
-    if code.co_flags & _SUSPENDS:
+    if code.co_flags & SUSPENDS:
         raise NotDerivable("it is a generator")
     for node in ast.walk(definition):
         name = getattr(node, "id", None) or getattr(node, "attr", None)
@@ -80,7 +80,7 @@ class _Statements:
     def _derive_local_functions(
         self, body: list[ast.stmt], nodes: list[ast.AST]
     ) -> dict[str, ast.FunctionDef]:
-        """Those that are plain, and whose name never means anything else."""
+        """Derives the nested functions that have no decorator or default, and are never rebound."""
         bindings: Counter[str] = Counter()
         for node in nodes:
             if isinstance(node, ast.Name) and not isinstance(node.ctx, ast.Load):
@@ -113,7 +113,7 @@ class _Statements:
         return [ast.copy_location(new, old) for old in body for new in self._statement(old)]
 
     def _enclosed(self, body: list[ast.stmt]) -> list[ast.stmt]:
-        """A norm runs under the modes and handlers that it was called under."""
+        """Ends the block with a flush, so that a norm runs within its own ``with`` or ``try``."""
         return [ast.Try(self.block(body), [], [], [_flush()])] if body else []
 
     def _statement(self, node: ast.stmt) -> list[ast.stmt]:
@@ -163,7 +163,7 @@ class _Statements:
         raise NotDerivable(f"it has a statement that is not understood, on line {node.lineno}")
 
     def _for_effect(self, node: ast.expr) -> ast.expr:
-        """With its result dropped, a call leaves no second name for what it was lent."""
+        """For a call whose result is dropped, such as ``y.relu_()``. It does not share `y`."""
         new = self.expressions.lazy(node)
         if isinstance(node, ast.Call):
             for lent in (getattr(node.func, "value", node), *node.args[:1]):

@@ -18,6 +18,8 @@ from ..._core.library import plain_members
 from ..._statistics.guarding import Snapshot, updates_statistics
 from ..deriving import RUN, derived_function
 from . import callees, purity
+from .callees import Function, Spellings
+from .derivation import Replays, has_entries
 from .norms import Kind
 from .pending import Norm
 from .untouched import untouched_forward
@@ -36,10 +38,10 @@ OPERATORS = {
 _CONSTANTS = frozenset({bool, int, float, str})
 
 
-def recognize(spellings: Any, args: Args, kwargs: Kwargs) -> Recognized | None:
+def recognize(spellings: Spellings, args: Args, kwargs: Kwargs) -> Recognized | None:
     for name, spelling in spellings:
         found = match(name, spelling, args, kwargs)
-        if name == "prelu":  # Only the norm can say whether its tensor fits.
+        if name == "prelu":  # Its slope is a tensor, and only the norm can say whether that fits.
             return found
         if found is not None and type(found.slope) in (float, int) and abs(found.slope) < math.inf:
             # Stock cannot differentiate a negative slope in place, and raises.
@@ -48,12 +50,12 @@ def recognize(spellings: Any, args: Args, kwargs: Kwargs) -> Recognized | None:
 
 
 @functools.lru_cache(maxsize=256, typed=True)
-def _recognize_constants(function: Any, /, *args: Any, **kwargs: Any) -> Recognized | None:
-    return recognize(callees.KNOWN[function].detail, args, kwargs)
+def _recognize_constants(function: Function, /, *args: Any, **kwargs: Any) -> Recognized | None:
+    return recognize(callees.KNOWN[function].spellings, args, kwargs)
 
 
 class Executor:
-    """The one for eager mode."""
+    """Really calls the program and runs the norms. Other executors change parts of that."""
 
     tensors: tuple[type, ...] = purity.TENSORS  # The types that it takes for plain tensors.
 
@@ -64,17 +66,19 @@ class Executor:
     patch_within = staticmethod(callees.patch_within)
     untouched_forward: Callable[[Any], Any] | None = staticmethod(untouched_forward)
 
-    def is_opaque(self, function: Any) -> bool:
+    def is_opaque(self, function: object) -> bool:
+        """Whether it must be called as written, without even being looked up."""
         return False
 
-    def is_converted(self, module: Any) -> bool:
-        derivation = callees.Derivation.of(module)
-        return derivation is not None and len(derivation.entries) > 0
+    def is_converted(self, module: nn.Module) -> bool:
+        return has_entries(module)
 
-    def is_new(self, result: Any, input: Any) -> bool:
+    def is_new(self, result: object, input: object) -> bool:
         return type(result) is Tensor and result is not input
 
-    def recognize(self, function: Any, spellings: Any, args: Args, kwargs: Kwargs) -> Any:
+    def recognize(
+        self, function: Function, spellings: Spellings, args: Args, kwargs: Kwargs
+    ) -> Recognized | None:
         if _CONSTANTS.issuperset(map(type, (*args, *kwargs.values()))):
             return _recognize_constants(function, *args, **kwargs)
         return recognize(spellings, args, kwargs)
@@ -110,21 +114,31 @@ class Executor:
     def bind(self, callee: Any, args: Args, kwargs: Kwargs) -> Prepared:
         if callable(callee):
             return partial(callee, *args, **kwargs)
-        return lambda: callee()  # For Python's own error.
+        return lambda: callee()  # This raises the error that the program would get.
 
     def call(self, function: Any, args: Args, kwargs: Kwargs) -> Any:
         return function(*args, **kwargs)
 
-    def enter(self, run: Any, function: FunctionType, args: Args, kwargs: Kwargs) -> Any:
+    def enter(
+        self, run: Any, function: FunctionType, args: Args, kwargs: Kwargs
+    ) -> Prepared | None:
         """The call of `function`'s derived form, or None if it has none."""
         derived = self._derived(function)
         return None if derived is None else partial(derived, *args, **kwargs, **{RUN: run})
 
     _derived = staticmethod(derived_function)
 
+    def replay(
+        self, run: Any, replays: Replays, function: FunctionType, args: Args, is_outermost: bool
+    ) -> Prepared | None:
+        """The call of a replay of `function`, if this executor has one that fits."""
+        return None
+
     # What it does with a norm.
 
-    def start(self, kind: Kind, layer: Any, x: Any, owns: bool, rest: Args) -> Norm | None:
+    def start(
+        self, kind: Kind, layer: nn.Module | None, x: Any, owns: bool, rest: Args
+    ) -> Norm | None:
         if type(x) not in purity.TENSORS:
             if not carriers.is_carrier(type(x)):
                 return kind.start(layer, x, owns, *rest)
@@ -139,9 +153,9 @@ class Executor:
             return kind.start(layer, x, owns, *rest)
 
     def finish(
-        self, norm: Norm, activation: Activation | None, slope: float | Tensor, cause: Any
+        self, norm: Norm, activation: Activation | None, slope: float | Tensor, cause: object
     ) -> Any:
-        """`cause` is why it has no activation."""
+        """Runs the norm. `cause` is what kept it from an activation, which `report` explains."""
         output = norm.run(activation, slope)
         return carriers.carried(output, norm.carriers) if norm.carriers else output
 
@@ -150,16 +164,18 @@ class Executor:
 
 
 class TracedExecutor(Executor):
-    """The one that Dynamo traces. It keeps out of caches, on all of which Dynamo would guard."""
+    """The one that Dynamo traces. It uses no cache, since Dynamo would guard on the whole of it."""
 
     describe = staticmethod(callees.describe_while_traced)
     untouched_forward = None
 
-    def is_opaque(self, function: Any) -> bool:
-        """Dynamo tells local functions apart by their code alone, or makes them up as it traces."""
+    def is_opaque(self, function: object) -> bool:
+        """True for a nested function. Dynamo guards only on its code, or makes it up in tracing."""
         return type(function) is FunctionType and function.__code__.co_flags & CO_NESTED != 0
 
-    def recognize(self, function: Any, spellings: Any, args: Args, kwargs: Kwargs) -> Any:
+    def recognize(
+        self, function: Function, spellings: Spellings, args: Args, kwargs: Kwargs
+    ) -> Recognized | None:
         return recognize(spellings, args, kwargs)
 
     def plain_members(self, module: Any, names: tuple[str, ...]) -> Any:  # type: ignore[override]
@@ -169,7 +185,9 @@ class TracedExecutor(Executor):
     def bind(self, callee: Any, args: Args, kwargs: Kwargs) -> Prepared:
         return partial(callee, *args, **kwargs)
 
-    def start(self, kind: Kind, layer: Any, x: Any, owns: bool, rest: Args) -> Norm | None:
+    def start(
+        self, kind: Kind, layer: nn.Module | None, x: Any, owns: bool, rest: Args
+    ) -> Norm | None:
         return kind.start(layer, x, owns, *rest)
 
     def _derived(self, function: FunctionType) -> FunctionType | None:  # type: ignore[override]

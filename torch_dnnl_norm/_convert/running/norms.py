@@ -1,7 +1,8 @@
-"""The kinds of norm: what each is called with, and how that call becomes a `Norm`.
+"""The ways in which a program calls each kind of norm, and how each call becomes a `Norm`.
 
 A Norm runs late, so it must not fail. Whatever might is declined, and stock code then raises its
-own error on the program's own line.
+own error on the program's own line. So the annotations here say what a valid call passes, and each
+function checks for itself what it really got.
 """
 
 import inspect
@@ -10,7 +11,6 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..._batch_norm.arguments import State
@@ -27,6 +27,7 @@ from ..._group_norm import function as group_norm
 from ..._group_norm import layout as group_layout
 from ..._group_norm.arguments import Groups, groups_of, groups_of_call
 from ..._group_norm.modules import FusedGroups
+from ..._kinds import BATCH_NORM, GROUP_NORM, INSTANCE_NORM, LRN, STOCK_LAYERS, NormKind
 from ..._lrn import ops as lrn_ops
 from ..._sync import SyncBatchNorm
 from . import pending
@@ -34,7 +35,6 @@ from .pending import Norm
 from .purity import TENSORS
 
 _NUMBERS = (float, int)
-_NORMS = (BatchNormBase, nn.GroupNorm, InstanceNormBase, nn.LocalResponseNorm)
 
 
 class Kind(NamedTuple):
@@ -42,18 +42,18 @@ class Kind(NamedTuple):
 
     # Takes the layer, the input, whether nothing else can see that, and the other arguments.
     start: Callable[..., Norm | None]
-    parameters: dict[str, Any]  # With their defaults. A layer's forward has `self` first.
+    parameters: dict[str, object]  # With their defaults. A layer's forward has `self` first.
     waits: bool = True  # For an add and an activation.
-    applies: Callable[[Any], bool] | None = None  # To this layer, whatever its input.
+    applies: Callable[..., bool] | None = None  # To this layer, whatever its input.
     modulates: bool = False  # It takes in a scale and a shift for each sample.
 
 
-def defaults(function: Callable[..., Any]) -> dict[str, Any]:
+def defaults(function: Callable[..., object]) -> dict[str, object]:
     return {name: p.default for name, p in inspect.signature(function).parameters.items()}
 
 
 def bind(
-    parameters: dict[str, Any], args: Sequence[Any], kwargs: Mapping[str, Any]
+    parameters: dict[str, object], args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> Sequence[Any] | None:
     """Every argument, in order. One that is missing comes out as `inspect.Parameter.empty`."""
     later = list(parameters)[len(args) :]
@@ -65,7 +65,7 @@ def bind(
 def is_norm(module: object) -> bool:
     """Whether `module` is one of the norms that we have kernels for, of any library."""
     cls = type(module)
-    return isinstance(module, _NORMS) or is_written_out(cls) or _wraps_a_function(cls)
+    return isinstance(module, STOCK_LAYERS) or is_written_out(cls) or _wraps_a_function(cls)
 
 
 @torch_private.constant_when_traced
@@ -86,13 +86,15 @@ def is_written_out(cls: type) -> bool:
     return False
 
 
-def _in_stocks_place(layer: Any, x: Tensor, owns: bool, state: State) -> pending.BatchNorm:
+def _in_stocks_place(
+    layer: nn.Module | None, x: Tensor, owns: bool, state: State
+) -> pending.BatchNorm:
     synchronized = isinstance(layer, SyncBatchNorm) and layer._peers() is not None
     arranged = in_stock_layout(x, state, synchronized)
     return pending.BatchNorm(layer, arranged, owns or arranged is not x, state)
 
 
-def _stock_layer(layer: BatchNormBase, x: Any, owns: bool) -> Norm | None:
+def _stock_layer(layer: BatchNormBase, x: Tensor, owns: bool) -> Norm | None:
     if type(x) not in TENSORS:
         return None
     torch_private.check_input_rank(layer, x)
@@ -100,7 +102,7 @@ def _stock_layer(layer: BatchNormBase, x: Any, owns: bool) -> Norm | None:
     return _in_stocks_place(layer, x, owns, state) if accepts(x, state) else None
 
 
-def _our_layer(layer: FusedBatchNorm, x: Any, owns: bool) -> Norm | None:
+def _our_layer(layer: FusedBatchNorm, x: Tensor, owns: bool) -> Norm | None:
     state = state_of(layer, layer.training and not layer._frozen)
     if not accepts(x, state) or x.shape[1] != layer.num_features:
         return None
@@ -116,14 +118,14 @@ def _has_no_epilogue(layer: FusedBatchNorm) -> bool:
     return layer.activation is None and not layer._needs_residual
 
 
-def _function(layer: nn.Module | None, x: Any, owns: bool, *rest: Any) -> Norm | None:
+def _function(layer: nn.Module | None, x: Tensor, owns: bool, *rest: Any) -> Norm | None:
     state = State(*rest)
     accepted = state.momentum is not None and accepts(x, state)
     return _in_stocks_place(layer, x, owns, state) if accepted else None
 
 
 def _with_groups(
-    layer: Any, x: Any, owns: bool, groups: Groups, as_stock: bool = True
+    layer: nn.Module | None, x: Tensor, owns: bool, groups: Groups, as_stock: bool = True
 ) -> Norm | None:
     if not group_norm.accepts(x, groups):
         return None
@@ -134,11 +136,11 @@ def _with_groups(
     return pending.GroupNorm(layer, ready, owns or ready is not x, groups)
 
 
-def _group_layer(layer: nn.GroupNorm, x: Any, owns: bool) -> Norm | None:
+def _group_layer(layer: nn.GroupNorm, x: Tensor, owns: bool) -> Norm | None:
     return _with_groups(layer, x, owns, groups_of(layer), not isinstance(layer, FusedGroups))
 
 
-def _instance_layer(layer: InstanceNormBase, x: Any, owns: bool) -> Norm | None:
+def _instance_layer(layer: InstanceNormBase, x: Tensor, owns: bool) -> Norm | None:
     if type(x) not in TENSORS or x.is_nested:
         return None
     torch_private.check_input_rank(layer, x)
@@ -153,8 +155,10 @@ def _instance_layer(layer: InstanceNormBase, x: Any, owns: bool) -> Norm | None:
     return pending.UnbatchedInstanceNorm(layer, norm.input.squeeze(0), False, groups)
 
 
-def _our_group_layer(layer: Any, x: Any, owns: bool) -> Norm | None:
-    return (_group_layer if isinstance(layer, nn.GroupNorm) else _instance_layer)(layer, x, owns)
+def _our_group_layer(layer: nn.GroupNorm | InstanceNormBase, x: Tensor, owns: bool) -> Norm | None:
+    if isinstance(layer, nn.GroupNorm):
+        return _group_layer(layer, x, owns)
+    return _instance_layer(layer, x, owns)
 
 
 def _has_no_activation(layer: FusedGroups) -> bool:
@@ -172,15 +176,17 @@ def _inherits_steps(cls: type) -> bool:
     return all(getattr(step, "__module__", None) == InstanceNormBase.__module__ for step in steps)
 
 
-def _group_function(layer: nn.Module | None, x: Any, owns: bool, *rest: Any) -> Norm | None:
+def _group_function(layer: nn.Module | None, x: Tensor, owns: bool, *rest: Any) -> Norm | None:
     return None if rest[0] is None else _with_groups(layer, x, owns, groups_of_call(*rest))
 
 
-def _instance_function(layer: nn.Module | None, x: Any, owns: bool, *rest: Any) -> Norm | None:
+def _instance_function(layer: nn.Module | None, x: Tensor, owns: bool, *rest: Any) -> Norm | None:
     return _with_groups(layer, x, owns, Groups(None, *rest))
 
 
-def _written_out(layer: Any, x: Any, owns: bool, operator: str, operand: Any) -> Norm | None:
+def _written_out(
+    layer: nn.Module, x: Tensor, owns: bool, operator: str, operand: object
+) -> Norm | None:
     if not has_kernels(x) or x.is_nested or x.dim() < 2 or x.dtype not in FLOAT_DTYPES:
         return None
     if not pending.is_for_each_channel(operand, x) or operand.dtype not in FLOAT_DTYPES:
@@ -198,7 +204,7 @@ def _is_dense(x: Tensor) -> bool:
     return x.is_contiguous() or (last is not None and x.is_contiguous(memory_format=last))
 
 
-def _lrn(layer: nn.Module | None, x: Any, owns: bool, size: Any, *scalars: Any) -> Norm | None:
+def _lrn(layer: nn.Module | None, x: Tensor, owns: bool, size: int, *scalars: float) -> Norm | None:
     if not has_kernels(x) or x.is_nested or x.dim() < 3 or x.dtype not in FLOAT_DTYPES:
         return None
     if type(size) is not int or size < 1:
@@ -208,28 +214,33 @@ def _lrn(layer: nn.Module | None, x: Any, owns: bool, size: Any, *scalars: Any) 
     if x.element_size() < 4 and torch.is_autocast_enabled(x.device.type):  # noqa: SIM102
         if x.is_cuda or x.dim() > 3:  # Where autocast widens one of stock's steps.
             x = x.float()
-    norm, (alpha, beta, k) = pending.LocalResponseNorm(layer, x, owns), scalars
-    across = Algorithm.LRN_ACROSS_CHANNELS
-    norm.window = lrn_ops.checked_window(size, alpha, beta, k, across, "torch")
-    return norm
+    alpha, beta, k = scalars
+    window = lrn_ops.checked_window(size, alpha, beta, k, Algorithm.LRN_ACROSS_CHANNELS, "torch")
+    return pending.Alone(layer, x, LRN, window)
 
 
-_FORWARD = defaults(BatchNormBase.forward)
-_OURS = Kind(_our_layer, _FORWARD, applies=_has_no_epilogue)
+def _as_function(kind: NormKind, start: Callable[..., Norm | None]) -> Kind:
+    return Kind(start, kind.defaults, kind.takes_epilogue, None, kind.takes_modulation)
+
+
+def _as_layer(
+    kind: NormKind, start: Callable[..., Norm | None], applies: Callable[..., bool] | None = None
+) -> Kind:
+    parameters = defaults(kind.stock_layer.forward)
+    return Kind(start, parameters, kind.takes_epilogue, applies, kind.takes_modulation)
+
+
 WRITTEN_OUT = Kind(_written_out, {})
-KINDS: dict[Any, Kind] = {
-    BatchNormBase.forward: Kind(_stock_layer, _FORWARD),
-    FusedBatchNorm.forward: _OURS,
-    SyncBatchNorm.forward: _OURS,
-    F.batch_norm: Kind(_function, defaults(F.batch_norm)),
-    nn.GroupNorm.forward: Kind(_group_layer, _FORWARD, modulates=True),
-    InstanceNormBase.forward: Kind(
-        _instance_layer, _FORWARD, applies=_has_stock_steps, modulates=True
-    ),
-    FusedGroups.forward: Kind(
-        _our_group_layer, _FORWARD, applies=_has_no_activation, modulates=True
-    ),
-    F.group_norm: Kind(_group_function, defaults(F.group_norm), modulates=True),
-    F.instance_norm: Kind(_instance_function, defaults(F.instance_norm), modulates=True),
-    F.local_response_norm: Kind(_lrn, defaults(F.local_response_norm), waits=False),
+# By the function that the program calls. A layer that is not here is followed to its function.
+KINDS: dict[Callable[..., object], Kind] = {
+    BATCH_NORM.function: _as_function(BATCH_NORM, _function),
+    BatchNormBase.forward: _as_layer(BATCH_NORM, _stock_layer),
+    FusedBatchNorm.forward: _as_layer(BATCH_NORM, _our_layer, _has_no_epilogue),
+    SyncBatchNorm.forward: _as_layer(BATCH_NORM, _our_layer, _has_no_epilogue),
+    GROUP_NORM.function: _as_function(GROUP_NORM, _group_function),
+    nn.GroupNorm.forward: _as_layer(GROUP_NORM, _group_layer),
+    FusedGroups.forward: _as_layer(GROUP_NORM, _our_group_layer, _has_no_activation),
+    INSTANCE_NORM.function: _as_function(INSTANCE_NORM, _instance_function),
+    InstanceNormBase.forward: _as_layer(INSTANCE_NORM, _instance_layer, _has_stock_steps),
+    LRN.function: _as_function(LRN, _lrn),
 }

@@ -1,20 +1,27 @@
 """The norm calls that have been checked, and wait to learn what follows them."""
 
-from typing import Any
+from collections.abc import Sequence
+from functools import partial
+from typing import Any, NamedTuple, TypeGuard
 
 import torch
 from torch import Tensor, nn
 
 from ..._batch_norm.arguments import State
 from ..._batch_norm.function import normalize
+from ..._batch_norm.layout import has_stock_layout
+from ..._batch_norm.ops import try_accepts
 from ..._core import carriers, torch_private
-from ..._core.activations import GATED, Activation
-from ..._core.checks import FLOAT_DTYPES
+from ..._core.activations import DEFAULT_SLOPE, FROM_RESULT, Activation, activate
 from ..._core.routing import has_kernels
 from ..._group_norm import function as group_norm
+from ..._group_norm import layout as group_layout
 from ..._group_norm.arguments import NO_MODULATION, Groups, Modulation
-from ..._lrn import ops as lrn_ops
-from ..._norm.epilogue import Epilogue
+from ..._group_norm.ops import try_accepts as try_accepts_groups
+from ..._kinds import NormKind
+from ..._norm import modulation, saving
+from ..._norm.epilogue import NO_EPILOGUE, Epilogue, finish
+from ..._norm.ops import own_copy
 from ..._statistics.guarding import Snapshot
 from ..._sync import SyncBatchNorm
 
@@ -24,6 +31,9 @@ class Norm:
 
     residual: Tensor | None = None
     owns_residual = False
+    scale: Tensor | None = None  # For each channel of each sample. Only GroupNorm takes these in.
+    shift: Tensor | None = None
+    activates_in_place = False  # The program's activation overwrites its argument.
     snapshots: tuple[Snapshot, ...] = ()  # Of guarded layers whose forward started it.
     carriers: tuple[Tensor, ...] = ()  # The operands whose metadata the result gets, in order.
 
@@ -34,19 +44,15 @@ class Norm:
         """Whether running it changes what `tensor` holds."""
         return False
 
-    def combine(self, operator: str, operand: Any) -> bool:
+    def combine(self, operator: str, operand: object) -> bool:
         """Takes in arithmetic with a value for each channel, if it can."""
         return False
 
-    def add(self, residual: Any, owns: bool, comes_first: bool) -> bool:
+    def add(self, residual: object, owns: bool, comes_first: bool) -> bool:
         """Takes `residual` as one more term, unless the add would broadcast or promote."""
         x, given = self.input, residual
         residual = carriers.plain(residual) if self.carriers else residual
-        if not has_kernels(residual) or residual.is_nested or residual.shape != x.shape:
-            return False
-        if residual.dtype is not x.dtype or residual.device != x.device:
-            return False
-        if not owns and self.changes(residual):
+        if not _fits_as_residual(residual, x) or (not owns and self.changes(residual)):
             return False
         # A sum is laid out as its first term. Declining instead would let a saved-tensor hook
         # decide what a checkpoint's rerun fuses.
@@ -57,14 +63,14 @@ class Norm:
         if self.residual is not None:
             residual, owns = self.residual + residual, True
         self.residual, self.owns_residual = residual, owns
-        if self.carriers and carriers.is_carrier(type(given)):
+        if self.carriers and isinstance(given, Tensor) and carriers.is_carrier(type(given)):
             self.carriers = (given, *self.carriers) if comes_first else (*self.carriers, given)
         return True
 
-    def takes_slopes(self, slopes: Any) -> bool:
+    def takes_slopes(self, slopes: object) -> bool:
         """Whether stock's PReLU would take them, and keep the dtype."""
         x = self.input
-        if not has_kernels(slopes) or slopes.is_nested or slopes.device != x.device:
+        if not is_plain_tensor(slopes) or slopes.device != x.device:
             return False
         if slopes.shape not in ((), (1,), (x.shape[1],)):
             return False
@@ -74,29 +80,68 @@ class Norm:
         return x.dtype is narrow and slopes.dtype in (narrow, torch.float32)
 
     def run(self, activation: Activation | None, slope: float | Tensor) -> Tensor:
+        """Runs it, and leaves the program free to overwrite all that stock would not have saved."""
+        x, residual = self.input, self.residual
+        trains_scale = self._trains_scale()
+        if (trains_scale or saving.rebuilds_argument(activation)) and self._records(slope):
+            extras = saving.extras(
+                activation,
+                in_place=self.activates_in_place,
+                has_residual=residual is not None,
+                scale_needs_grad=trains_scale,
+                stock_has_input=self._stock_saves_input(),
+            )
+            if extras.outweigh_stock:
+                z = self.run(None, DEFAULT_SLOPE)
+                if self.activates_in_place and activation in FROM_RESULT:
+                    return FROM_RESULT[activation](z)
+                return activate(z, activation, slope)
+            if extras.input and not self.owns_input:
+                x = own_copy(x)
+            if extras.residual and residual is not None and not self.owns_residual:
+                residual = own_copy(residual)
+        return self._normalize(x, Epilogue(residual, activation, slope))
+
+    def _normalize(self, x: Tensor, epilogue: Epilogue) -> Tensor:
         raise NotImplementedError
 
-    def _epilogue(self, activation: Activation | None, slope: float | Tensor) -> Epilogue:
-        residual = self.residual
-        if residual is not None and not self.owns_residual and _is_read_again(activation):
-            residual = residual.clone()
-        return Epilogue(residual, activation, slope)
+    def _parameters(self) -> tuple[Tensor | None, Tensor | None]:
+        """The weight and the bias."""
+        return None, None
+
+    def _records(self, slope: float | Tensor) -> bool:
+        """Whether autograd will record the call."""
+        slopes = slope if isinstance(slope, Tensor) else None
+        return torch.is_grad_enabled() and saving.needs_grad(
+            self.input, *self._parameters(), self.scale, self.shift, self.residual, slopes
+        )
+
+    def _trains_scale(self) -> bool:
+        """Whether a later factor needs a gradient, for which stock saves what it multiplies."""
+        return self.scale is not None and self.scale.requires_grad
+
+    def _stock_saves_input(self) -> bool:
+        weight, _ = self._parameters()
+        return saving.stock_saves_input(self.input, weight)
 
     def _may_overwrite(self, x: Tensor) -> bool:
         return self.owns_input and not x.requires_grad and not _may_be_watched()
 
 
-class LocalResponseNorm(Norm):
-    """It takes nothing in, so it runs at once."""
+class Alone(Norm):
+    """A kind of norm that takes no epilogue, and so runs at once."""
 
-    window: lrn_ops.Window
+    def __init__(
+        self, layer: nn.Module | None, input: Tensor, kind: NormKind, settings: tuple[object, ...]
+    ) -> None:
+        super().__init__(layer, input, False)
+        self.operator, self.settings = kind.operator, settings
 
-    def run(self, activation: Activation | None, slope: float | Tensor) -> Tensor:
-        return lrn_ops.lrn(self.input, self.window)
+    def _normalize(self, x: Tensor, epilogue: Epilogue) -> Tensor:
+        return self.operator(x, *self.settings)
 
 
 class BatchNorm(Norm):
-    stock_saves_input = True
     synchronizer: SyncBatchNorm | None = None
 
     def __init__(self, layer: nn.Module | None, input: Tensor, owns: bool, state: State) -> None:
@@ -108,19 +153,27 @@ class BatchNorm(Norm):
             tensor, state.running_mean, state.running_var, state.counter
         )
 
-    def run(self, activation: Activation | None, slope: float | Tensor) -> Tensor:
-        x, state, epilogue = self.input, self.state, self._epilogue(activation, slope)
-        if not (self.stock_saves_input or self.owns_input) and _is_read_again(activation):
-            x = x.clone()
-        overwrites = self._may_overwrite(x)
-        run = normalize if self.synchronizer is None else self.synchronizer._normalize
+    def _parameters(self) -> tuple[Tensor | None, Tensor | None]:
+        return self.state.weight, self.state.bias
+
+    def _normalize(self, x: Tensor, epilogue: Epilogue) -> Tensor:
+        run = normalize if self.synchronizer is None else self._synchronize
         if not self.snapshots:
-            return run(x, state, epilogue, overwrites)
+            return run(x, self.state, epilogue, self._may_overwrite(x))
         try:
-            return run(x, state, epilogue, overwrites)
+            return run(x, self.state, epilogue, self._may_overwrite(x))
         finally:
             for snapshot in self.snapshots:
                 snapshot.undo_what_does_not_count()
+
+    def _synchronize(self, x: Tensor, state: State, epilogue: Epilogue, inplace: bool) -> Tensor:
+        layer = self.synchronizer
+        assert layer is not None
+        is_constant = not saving.needs_grad(x, state.weight, state.bias)
+        if is_constant and self._records(epilogue.slope) and layer._peers() is not None:
+            # Stock would have no node for this norm. Ours would keep the input, and communicate.
+            return finish(layer._normalize(x, state, NO_EPILOGUE, inplace), *epilogue)
+        return layer._normalize(x, state, epilogue, inplace)
 
 
 class Arithmetic(BatchNorm):
@@ -129,14 +182,14 @@ class Arithmetic(BatchNorm):
     The program computes its vectors as written. Only the steps of full size are taken in.
     """
 
-    stock_saves_input = False
+    is_new = True  # It has taken in no step yet.
+    trains_first_factor = trains_later_factor = False
 
     def __init__(self, layer: nn.Module | None, input: Tensor, owns: bool) -> None:
         zeros = input.new_zeros(input.shape[1])
         super().__init__(layer, input, owns, State(zeros, zeros, None, None, False, 0.0, 1.0))
-        self.is_new = True
 
-    def combine(self, operator: str, operand: Any) -> bool:
+    def combine(self, operator: str, operand: object) -> bool:
         x, state = self.input, self.state
         if self.residual is not None or not is_for_each_channel(operand, x):
             return False
@@ -150,18 +203,33 @@ class Arithmetic(BatchNorm):
             self.state = state._replace(bias=vector if bias is None else bias + vector)
         elif bias is None:  # Scaling a sum would round differently where its terms cancel.
             vector = vector if operator == "Mult" else vector.reciprocal()
+            if vector.requires_grad and self.is_new:
+                self.trains_first_factor = True
+            elif vector.requires_grad:
+                self.trains_later_factor = True
+                weight = None if weight is None else own_copy(weight)  # The product saves it.
             self.state = state._replace(weight=vector if weight is None else weight * vector)
         else:
             return False
         self.is_new = False
         return True
 
+    def _stock_saves_input(self) -> bool:
+        """A product saves each of its factors only for the other's gradient."""
+        return self.trains_first_factor
+
+    def _trains_scale(self) -> bool:
+        return self.trains_later_factor
+
+    def _normalize(self, x: Tensor, epilogue: Epilogue) -> Tensor:
+        weight = self.state.weight  # Stock saves a factor only if the input needs a gradient.
+        if weight is not None and not x.requires_grad and self._records(epilogue.slope):
+            self.state = self.state._replace(weight=own_copy(weight))
+        return super()._normalize(x, epilogue)
+
 
 class GroupNorm(Norm):
     """Or InstanceNorm. It also takes in a scale, and then a shift, for each sample."""
-
-    scale: Tensor | None = None
-    shift: Tensor | None = None
 
     def __init__(self, layer: nn.Module | None, input: Tensor, owns: bool, groups: Groups) -> None:
         self.layer, self.input, self.owns_input, self.groups = layer, input, owns, groups
@@ -170,54 +238,138 @@ class GroupNorm(Norm):
         groups = self.groups
         return groups.use_input_stats and _is_among(tensor, groups.running_mean, groups.running_var)
 
-    def combine(self, operator: str, operand: Any) -> bool:
-        if self.residual is not None or self.shift is not None or not self._is_for_cells(operand):
+    def combine(self, operator: str, operand: object) -> bool:
+        if self.residual is not None or self.shift is not None or not is_plain_tensor(operand):
             return False
-        if operator != "Add" and (operator != "Mult" or self.scale is not None):
+        x, has_scale = self.input, self.scale is not None
+        if operator == "Add":
+            fits = modulation.is_shift(operand, x, follows_scale=has_scale)
+        else:
+            fits = operator == "Mult" and not has_scale and modulation.is_scale(operand, x)
+        if not fits or self.changes(operand):
             return False
-        x = self.input
-        if operator == "Add" and self.scale is None and operand.shape == x.shape:
-            return False  # It is a residual.
         values = operand.reshape(-1, x.shape[1]).expand(x.shape[0], -1)
         self.scale, self.shift = (self.scale, values) if operator == "Add" else (values, None)
         return True
 
-    def _is_for_cells(self, operand: Any) -> bool:
-        """Whether arithmetic with it keeps the dtype and the layout."""
-        x = self.input
-        if not (is_for_each_channel(operand, x) or is_for_each_channel(operand, x, x.shape[0])):
-            return False
-        if operand.dtype not in FLOAT_DTYPES or self.changes(operand):
-            return False
-        is_in_order = operand.dim() < x.dim() or operand.stride(0) >= operand.stride(1)
-        return is_in_order and torch.promote_types(x.dtype, operand.dtype) == x.dtype
+    def _parameters(self) -> tuple[Tensor | None, Tensor | None]:
+        return self.groups.weight, self.groups.bias
 
-    def run(self, activation: Activation | None, slope: float | Tensor) -> Tensor:
-        x, epilogue = self.input, self._epilogue(activation, slope)
-        modulation = Modulation(self.scale, self.shift)
-        return group_norm.normalize(x, self.groups, epilogue, modulation, self._may_overwrite(x))
+    def _normalize(self, x: Tensor, epilogue: Epilogue) -> Tensor:
+        both = Modulation(self.scale, self.shift)
+        return group_norm.normalize(x, self.groups, epilogue, both, self._may_overwrite(x))
 
 
 class UnbatchedInstanceNorm(GroupNorm):
     """Its channels are the first axis, where nothing else expects them."""
 
-    def combine(self, operator: str, operand: Any) -> bool:
+    def combine(self, operator: str, operand: object) -> bool:
         return False
 
-    def takes_slopes(self, slopes: Any) -> bool:
-        return super().takes_slopes(slopes) and slopes.numel() == 1
+    def takes_slopes(self, slopes: object) -> bool:
+        return isinstance(slopes, Tensor) and super().takes_slopes(slopes) and slopes.numel() == 1
 
-    def run(self, activation: Activation | None, slope: float | Tensor) -> Tensor:
-        epilogue = self._epilogue(activation, slope)
-        return group_norm.normalize_unbatched(self.input, self.groups, epilogue, NO_MODULATION)
+    def _normalize(self, x: Tensor, epilogue: Epilogue) -> Tensor:
+        return group_norm.normalize_unbatched(x, self.groups, epilogue, NO_MODULATION)
 
 
-def is_for_each_channel(operand: Any, x: Tensor, samples: int = 1) -> bool:
-    """Whether `operand` has a value for each channel of `x`, for so many samples."""
-    if not has_kernels(operand) or operand.is_nested or operand.device != x.device:
+class Fusion(NamedTuple):
+    """What a replay knows beforehand of a norm, and of the add and activation after it."""
+
+    epilogue: Epilogue  # Without the residual.
+    ranks: Sequence[int]  # Of the inputs that a BatchNorm layer takes.
+    owns_input: bool
+    owns_residual: bool
+    residual_comes_first: bool
+    # Whether `Norm.run` would copy an operand or fuse less when autograd records the call, by
+    # whether the input requires a gradient.
+    has_extras: dict[bool, bool]
+
+    @classmethod
+    def of(
+        cls,
+        activation: Activation | None,
+        slope: float,
+        ranks: Sequence[int],
+        *,
+        activates_in_place: bool,
+        has_residual: bool,
+        owns_input: bool,
+        owns_residual: bool,
+        residual_comes_first: bool,
+    ) -> "Fusion":
+        extras = partial(
+            saving.extras,
+            activation,
+            in_place=activates_in_place,
+            has_residual=has_residual,
+            scale_needs_grad=False,
+        )
+        has_extras = {each: any(extras(stock_has_input=each)) for each in (True, False)}
+        epilogue = Epilogue(None, activation, slope)
+        return cls(epilogue, ranks, owns_input, owns_residual, residual_comes_first, has_extras)
+
+    def with_residual(self, residual: object, x: Tensor) -> Epilogue | None:
+        """None unless `Norm.add` would take `residual` as it is."""
+        if not _fits_as_residual(residual, x):
+            return None
+        if self.residual_comes_first and residual.stride() != x.stride():
+            return None
+        return Epilogue(residual, self.epilogue.activation, self.epilogue.slope)
+
+
+# Each of these runs a stock norm whose state has the given `fields`, if there is nothing to arrange
+# or copy first. Otherwise it does nothing and returns None, and the caller must start a `Norm`.
+# A replay calls them for most norms of a model, so they make as few Python calls as they can.
+
+
+def batch_norm_at_once(
+    x: Tensor, fields: tuple[Any, ...], residual: Tensor | None, fusion: Fusion
+) -> Tensor | None:
+    state = tuple.__new__(State, fields)
+    mean, var, weight, bias, training, momentum, eps, counter = state
+    if not try_accepts(x, mean, var, weight, bias, training, momentum, eps):
+        return None
+    if fusion.has_extras[x.requires_grad] and torch.is_grad_enabled():
+        return None
+    epilogue = fusion.epilogue if residual is None else fusion.with_residual(residual, x)
+    if epilogue is None or x.ndim not in fusion.ranks or not has_stock_layout(x, state):
+        return None
+    may_be_changed = training and residual is not None and not fusion.owns_residual
+    if may_be_changed and _is_among(residual, mean, var, counter):  # type: ignore[arg-type]
+        return None
+    overwrites = fusion.owns_input and not x.requires_grad and torch_private.dispatch_modes() == 0
+    return normalize(x, state, epilogue, overwrites)
+
+
+def group_norm_at_once(
+    x: Tensor, fields: tuple[Any, ...], residual: Tensor | None, fusion: Fusion
+) -> Tensor | None:
+    groups = tuple.__new__(Groups, fields)
+    if not try_accepts_groups(x, *fields) or group_layout.autocast_widens(x, groups):
+        return None
+    if fusion.has_extras[x.requires_grad] and torch.is_grad_enabled():
+        return None
+    epilogue = fusion.epilogue if residual is None else fusion.with_residual(residual, x)
+    if epilogue is None or not group_layout.has_stock_layout(x, groups):
+        return None
+    overwrites = fusion.owns_input and not x.requires_grad and torch_private.dispatch_modes() == 0
+    return group_norm.normalize(x, groups, epilogue, NO_MODULATION, overwrites)
+
+
+def is_plain_tensor(operand: object) -> TypeGuard[Tensor]:
+    """Whether the kernels can read it."""
+    return has_kernels(operand) and not operand.is_nested  # type: ignore[attr-defined]
+
+
+def _fits_as_residual(residual: object, x: Tensor) -> TypeGuard[Tensor]:
+    if not is_plain_tensor(residual) or residual.shape != x.shape:
         return False
-    shape = (x.shape[1],) + (1,) * (x.dim() - 2)
-    return operand.shape in (shape, (samples, *shape))
+    return residual.dtype is x.dtype and residual.device == x.device
+
+
+def is_for_each_channel(operand: object, x: Tensor) -> TypeGuard[Tensor]:
+    return is_plain_tensor(operand) and modulation.is_for_each_channel(operand, x)
 
 
 def _is_among(tensor: Tensor, *buffers: Tensor | None) -> bool:
@@ -225,11 +377,6 @@ def _is_among(tensor: Tensor, *buffers: Tensor | None) -> bool:
         if buffer is not None and torch_private.shares_memory(tensor, buffer):
             return True
     return False
-
-
-def _is_read_again(activation: Activation | None) -> bool:
-    """Whether backward reads the operands, which stock leaves a program free to overwrite."""
-    return activation is not None and activation not in GATED and torch.is_grad_enabled()
 
 
 def _may_be_watched() -> bool:

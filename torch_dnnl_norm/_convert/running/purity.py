@@ -1,4 +1,4 @@
-"""What a program can do without running code of its own. A norm may wait through that."""
+"""Tells which operations run none of the program's own code. A norm may wait during those."""
 
 from collections import OrderedDict
 from functools import partial
@@ -21,18 +21,19 @@ TENSORS = (Tensor, nn.Parameter)
 _CONTAINERS: Any = (list, tuple, dict, OrderedDict, range, type({}.items()), type({}.values()))
 _MODULE_CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict, nn.Module)
 _SPECIAL = "__bool__", "__len__", "__iter__", "__getitem__"
-_CONTAINER_METHODS = attrgetter(*_SPECIAL[1:])
+LISTING_METHODS = _SPECIAL[1:]
+_CONTAINER_METHODS = attrgetter(*LISTING_METHODS)
 _STOCK_CONTAINERS = list(map(_CONTAINER_METHODS, _MODULE_CONTAINERS[:3]))
 
 
 @constant_when_traced
 def has_stock_call(cls: type[nn.Module]) -> bool:
-    """False for nn.Module itself while torch.fx traces."""
+    """Whether calling an instance runs torch's own `__call__`. torch.fx patches that to trace."""
     return call_methods(cls) == _STOCK_CALL
 
 
 def only_runs_forward(module: nn.Module) -> bool:
-    """Or else is frozen or guarded, which a Run sees to."""
+    """Whether calling it runs no hook or override. Freezing and the guard do not count as such."""
     if torch_private.is_hooked(module) or not has_stock_call(type(module)):
         return False
     call = getattr(module, CALL)
@@ -48,8 +49,13 @@ def is_plain_container(cls: type) -> bool:
     if cls in _CONTAINERS or cls in _MODULE_CONTAINERS:
         return True
     if issubclass(cls, _MODULE_CONTAINERS[:3]):
-        return not hasattr(cls, "__bool__") and _CONTAINER_METHODS(cls) in _STOCK_CONTAINERS
+        return not hasattr(cls, "__bool__") and has_stock_listing(cls)
     return issubclass(cls, nn.Module) and not any(hasattr(cls, name) for name in _SPECIAL)
+
+
+def has_stock_listing(cls: type) -> bool:
+    """Whether a container of modules is measured, iterated and indexed by torch's own methods."""
+    return _CONTAINER_METHODS(cls) in _STOCK_CONTAINERS
 
 
 @constant_when_traced

@@ -11,7 +11,6 @@ from typing import Any
 from torch import nn
 
 from ..._core import torch_private
-from ..._norm.observer import Observer
 from .executors import Executor
 
 _Answers = dict[int, list[Any]]  # By the id of what each question was about.
@@ -20,7 +19,7 @@ _OF_HOOK: weakref.WeakKeyDictionary[Any, "CheckpointExecutor"] = weakref.WeakKey
 
 
 class CheckpointExecutor(Executor):
-    """Notes what it finds in the first run. In a rerun it finds the same."""
+    """Notes the answers to the rules' questions in the first run, and repeats them in a rerun."""
 
     untouched_forward = None
 
@@ -29,6 +28,7 @@ class CheckpointExecutor(Executor):
         self.unread: dict[int, Iterator[Any]] = {}
 
     def settle(self, subject: object, answer: Any) -> Any:
+        """`answer` in the first run. In a rerun, what the same question got then."""
         key = id(subject)
         if not self.is_rerun:
             self.answers[key].append(answer)
@@ -36,20 +36,18 @@ class CheckpointExecutor(Executor):
         return next(self.unread.setdefault(key, iter(self.answers.get(key, ()))), answer)
 
     def may_start(self, answer: bool) -> bool:
-        """A model that was converted in between has no answers."""
+        """False in the rerun of a model that was converted after its first run."""
         return self.settle(None, answer and not (self.is_rerun and not self.answers))
 
     def only_runs_forward(self, module: nn.Module) -> bool:  # type: ignore[override]
         return self.settle(module, Executor.only_runs_forward(module))
 
-    def patch_within(self, function: Any) -> str | None:  # type: ignore[override]
+    def patch_within(self, function: object) -> str | None:  # type: ignore[override]
         return self.settle(function, Executor.patch_within(function))
 
 
 def checkpoint_executor(hooks: Any) -> CheckpointExecutor | None:
     """The one for the checkpoint that saves tensors through `hooks`, if one does."""
-    while hooks is not None and isinstance(hooks[0], Observer):
-        hooks = hooks[0].outer
     if hooks is None or (found := torch_private.checkpoint_of(hooks[0])) is None:
         return None
     if (executor := _OF_HOOK.get(hooks[0])) is None:

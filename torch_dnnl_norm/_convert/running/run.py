@@ -1,5 +1,6 @@
 """The rules for calls. They decide on the objects that are really there, and an executor acts."""
 
+from collections.abc import Callable
 from functools import partial
 from types import MethodType
 from typing import Any
@@ -7,16 +8,19 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from ..._core.activations import Recognized
 from ..._core.additions import addition
 from ..._core.torch_private import CONVOLVE
 from ..._statistics.guarding import Guard
 from . import norms
-from .callees import CONVOLUTIONS, Callee
+from .callees import CONVOLUTIONS, Callee, Function, Role
+from .derivation import Derivation
 from .executors import Args, Kwargs, Prepared
 from .purity import is_plain_container, place_of_method
 from .values import ClassMethod, OtherMethod, TensorMethod, Value, fresh, is_owned
 from .waiting import IS_READ_AGAIN, Waiting
 
+Ruling = Prepared | None  # The call that a rule has prepared, or None if it declines.
 _DROPOUT_PARAMETERS = norms.defaults(F.dropout)
 
 
@@ -25,15 +29,19 @@ def _identity(x: Any) -> Any:
 
 
 class Run(Waiting):
-    """The state of one call of a converted module, from outside derived code.
+    """The state of one call of a converted module from outside. See NOTE [The converter].
 
-    `RULES` has a method for each role in `callees`. It returns None to decline.
+    `RULES` has a method for each `Role`. A call that its rule declines is made as written.
     """
 
     layer: nn.Module | None = None  # The norm layer whose own code was entered last.
+    recomputes = True  # False if `recompute=True` does not cover the call that started it.
 
     def prepare(self, callee: Any, /, *args: Any, **kwargs: Any) -> Prepared:
-        """Returns what derived code calls, without arguments, in place of `callee`."""
+        """Returns a function without arguments, which derived code calls in place of `callee`.
+
+        Derived code makes that call itself, so that the callee finds no frame of ours above it.
+        """
         if not isinstance(callee, nn.Module):
             prepared = self._prepare_function(callee, args, kwargs)
         elif (check := self.executor.untouched_forward) and (found := check(callee)):
@@ -48,7 +56,7 @@ class Run(Waiting):
                 return self._guarded(callee, prepared)
         return self._as_written(callee, args, kwargs) if prepared is None else prepared
 
-    def _prepare_function(self, callee: Any, args: Args, kwargs: Kwargs) -> Prepared | None:
+    def _prepare_function(self, callee: Any, args: Args, kwargs: Kwargs) -> Ruling:
         kind = type(callee)
         if kind is MethodType:
             return self.prepare_known(callee.__func__, (callee.__self__, *args), kwargs, True)
@@ -60,9 +68,7 @@ class Run(Waiting):
             return None
         return self.prepare_known(callee, args, kwargs, False)
 
-    def prepare_known(
-        self, function: Any, args: Args, kwargs: Kwargs, is_method: bool
-    ) -> Prepared | None:
+    def prepare_known(self, function: Any, args: Args, kwargs: Kwargs, is_method: bool) -> Ruling:
         executor = self.executor
         known = executor.describe(function)
         if known.role is not None:
@@ -74,7 +80,7 @@ class Run(Waiting):
         return None
 
     def iterable_from(self, callee: Any, /, *args: Any, **kwargs: Any) -> Any:
-        """The result of a call, for a loop."""
+        """Makes a call whose result a ``for`` statement iterates over."""
         items = self.prepare(callee, *args, **kwargs)()
         if type(callee) is MethodType:
             callee, args = callee.__func__, (callee.__self__, *args)
@@ -84,8 +90,8 @@ class Run(Waiting):
                 return items
         return self.iterable(items)
 
-    def _guarded(self, layer: Any, prepared: Prepared) -> Prepared:
-        """As the guard's own call, though the norm may run after the layer's forward returns."""
+    def _guarded(self, layer: nn.Module, prepared: Prepared) -> Prepared:
+        """Does what `call_guarded` would. If the norm still waits, it restores statistics later."""
         if prepared is not self.waiting:
             self.flush(layer)
         if (snapshot := self.executor.snapshot(layer)) is None:
@@ -99,6 +105,7 @@ class Run(Waiting):
                 self.norm.snapshots += (snapshot,)
 
     def _may_call_norms(self, args: Args, is_method: bool) -> bool:
+        """Whether a function with these arguments is worth entering while no norm waits."""
         if is_method and isinstance(owner := args[0], nn.Module):
             if self.executor.is_converted(owner) or isinstance(owner, CONVOLUTIONS):
                 return True
@@ -109,7 +116,7 @@ class Run(Waiting):
             isinstance(each, nn.Module) and type(each) not in CONVOLUTIONS for each in others
         )
 
-    def _enter(self, function: Any, known: Callee, args: Args, kwargs: Kwargs) -> Prepared | None:
+    def _enter(self, function: Any, known: Callee, args: Args, kwargs: Kwargs) -> Ruling:
         if args and norms.is_norm(args[0]):
             self.layer = args[0]
             if len(args) > 1 and norms.is_written_out(type(args[0])):
@@ -117,6 +124,7 @@ class Run(Waiting):
         return self.executor.enter(self, function, args, kwargs)
 
     def _as_input_of(self, layer: nn.Module, x: Any) -> Any:
+        """Marks the input of a frozen norm class, so that arithmetic on it can start a norm."""
         owns = is_owned(x)
         if type(tensor := self.real(x, layer)) not in self.executor.tensors:
             return tensor
@@ -134,8 +142,8 @@ class Run(Waiting):
             callee = callee.bound
         return self.executor.bind(callee, self.real_items(args), self.real_values(kwargs))
 
-    def _read(self, function: Any, args: Args, kwargs: Kwargs) -> Prepared:
-        """A call through which a norm may go on waiting, unless it is given that norm."""
+    def _read(self, function: Function, args: Args, kwargs: Kwargs) -> Prepared:
+        """Prepares a call that only reads. A norm goes on waiting, unless the call could tell."""
         args = [self.operand(each, function) for each in args]
         kwargs = {name: self.operand(each, function) for name, each in kwargs.items()}
         if type(function) is str:
@@ -145,28 +153,31 @@ class Run(Waiting):
     def _new(self, result: Any, input: Any) -> Prepared:
         return fresh(result) if self.executor.is_new(result, input) else partial(_identity, result)
 
-    # What stands for another call.
+    # The functions that stand for another call.
 
-    def _on_entry(self, function: Any, known: Callee, args: Args, kwargs: Kwargs) -> Any:
-        if not args or place_of_method(type(args[0]), known.detail) is None:
+    def _on_entry(self, function: Function, known: Callee, args: Args, kwargs: Kwargs) -> Ruling:
+        if not args or place_of_method(type(args[0]), known.name) is None:
             return None
-        return self.prepare_known(getattr(type(args[0]), known.detail), args, kwargs, True)
+        if not self.recomputes and getattr(Derivation.of(args[0]), "recompute", False):
+            return None  # The entry has a block to open.
+        return self.prepare_known(getattr(type(args[0]), known.name), args, kwargs, True)
 
-    def _on_layer(self, function: Any, known: Callee, args: Args, kwargs: Kwargs) -> Any:
-        name, attributes = known.detail
+    def _on_layer(self, function: Function, known: Callee, args: Args, kwargs: Kwargs) -> Ruling:
+        attributes = known.attributes
         values = self.executor.plain_members(args[0], attributes) if len(args) == 2 else None
         if values is None or kwargs:
             return self._enter(function, known, args, kwargs)
         options = dict(zip(attributes, values, strict=True))
-        callee = getattr(F, name)
-        inner = self.executor.describe(callee)  # Nobody has patched it, or we would not be here.
+        callee = getattr(F, known.name)
+        inner = self.executor.describe(callee)  # `prepare_known` has found it unpatched.
         prepared = RULES[inner.role](self, callee, inner, args[1:], options)
         if prepared is None:
             self.flush(callee)
         return prepared
 
-    def _on_norm(self, function: Any, known: Callee, args: Args, kwargs: Kwargs) -> Any:
-        kind = known.detail
+    def _on_norm(self, function: Function, known: Callee, args: Args, kwargs: Kwargs) -> Ruling:
+        kind = known.kind
+        assert kind is not None
         is_whole = len(args) == len(kind.parameters) and not kwargs
         if (bound := args if is_whole else norms.bind(kind.parameters, args, kwargs)) is None:
             return None
@@ -176,21 +187,29 @@ class Run(Waiting):
             return None
         return self._start(kind, bound[0], bound[1], ())
 
-    # What a norm can take in, or pass through.
+    # The functions that a norm can take in, or that hand its output on unchanged.
 
-    def _on_activation(self, function: Any, known: Callee, args: Args, kwargs: Kwargs) -> Any:
+    def _on_activation(
+        self, function: Function, known: Callee, args: Args, kwargs: Kwargs
+    ) -> Ruling:
         if not args:
             if "input" not in kwargs:
                 return None
             args, kwargs = [kwargs["input"]], {k: v for k, v in kwargs.items() if k != "input"}
-        if (found := self.executor.recognize(function, known.detail, args[1:], kwargs)) is None:
+        if (found := self.executor.recognize(function, known.spellings, args[1:], kwargs)) is None:
             return None
+        return self._activate(found, function, known, args, kwargs)
+
+    def _activate(
+        self, found: Recognized, function: Function, known: Callee, args: Args, kwargs: Kwargs
+    ) -> Ruling:
         value = self.waiting
         if value is None or args[0] is not value:
             return None if found.in_place else self._on_maker(function, known, args, kwargs)
         if value.shared and not found.in_place:
             self.flush(IS_READ_AGAIN)
             return None
+        self.norm.activates_in_place = found.in_place
         if found.activation != "prelu":
             self._finish(found.activation, float(found.slope), None)
             return value
@@ -200,32 +219,33 @@ class Run(Waiting):
         self._finish("prelu", slopes, None)
         return value
 
-    def _on_add(self, function: Any, known: Callee, args: Args, kwargs: Kwargs) -> Any:
+    def _on_add(self, function: Function, known: Callee, args: Args, kwargs: Kwargs) -> Ruling:
         found = addition(function, args, kwargs)
         return None if found is None or type(found.left) is int else self._add_to_norm(*found)
 
-    def _on_identity(self, function: Any, known: Callee, args: Args, kwargs: Kwargs) -> Any:
+    def _on_identity(self, function: Function, known: Callee, args: Args, kwargs: Kwargs) -> Ruling:
         return partial(_identity, args[1]) if len(args) == 2 and not kwargs else None
 
-    def _on_dropout(self, function: Any, known: Callee, args: Args, kwargs: Kwargs) -> Any:
+    def _on_dropout(self, function: Function, known: Callee, args: Args, kwargs: Kwargs) -> Ruling:
         bound = norms.bind(_DROPOUT_PARAMETERS, args, kwargs)
         if bound is None or type(x := bound[0]) is not Value:
             return None
         like = self.owner(x, "ndim")
-        return x if self.executor.passes_through(like, known.detail, *bound[1:]) else None
+        return x if self.executor.passes_through(like, known.rank, *bound[1:]) else None
 
-    def _on_cast(self, function: Any, known: Callee, args: Args, kwargs: Kwargs) -> Any:
+    def _on_cast(self, function: Function, known: Callee, args: Args, kwargs: Kwargs) -> Ruling:
         if len(args) == 2 and not kwargs and args[0] is self.waiting is not None:
             like = self.operand(args[1], function)
-            if args[0] is self.waiting and self.executor.is_idle_cast(
-                self.norm.input, function, like
-            ):
+            still_waits = args[0] is self.waiting
+            if still_waits and self.executor.is_idle_cast(self.norm.input, str(function), like):
                 return args[0]
         return self._on_reader(function, known, args, kwargs)
 
-    # What a norm can wait through.
+    # The functions that may run while a norm waits.
 
-    def _on_convolution(self, function: Any, known: Callee, args: Args, kwargs: Kwargs) -> Any:
+    def _on_convolution(
+        self, function: Function, known: Callee, args: Args, kwargs: Kwargs
+    ) -> Ruling:
         if len(args) != 2 or kwargs or type(layer := args[0]) not in CONVOLUTIONS:
             return self._enter(function, known, args, kwargs)
         if CONVOLVE in layer.__dict__:
@@ -237,12 +257,12 @@ class Run(Waiting):
                 self.operand(self.executor.attribute(self.owner(layer, name), name))
         return self._new(self.executor.call(function, (layer, x), kwargs), x)
 
-    def _on_maker(self, function: Any, known: Callee, args: Args, kwargs: Kwargs) -> Any:
+    def _on_maker(self, function: Function, known: Callee, args: Args, kwargs: Kwargs) -> Ruling:
         if "out" in kwargs or not args:
             return None
         return self._new(self._read(function, args, kwargs)(), self.real(args[0]))
 
-    def _on_reader(self, function: Any, known: Callee, args: Args, kwargs: Kwargs) -> Any:
+    def _on_reader(self, function: Function, known: Callee, args: Args, kwargs: Kwargs) -> Ruling:
         if function is len and len(args) == 1 and not kwargs:
             return self.executor.bind(len, [self.container(args[0])], {})
         if function is isinstance and len(args) == 2 and not kwargs:
@@ -253,20 +273,20 @@ class Run(Waiting):
             return self.executor.bind(isinstance, [x, self.real(args[1])], {})
         return None if kwargs else self._read(function, args, kwargs)
 
-    def _on_metadata(self, function: Any, known: Callee, args: Args, kwargs: Kwargs) -> Any:
-        return self._read(function, [self.owner(args[0], function), *args[1:]], kwargs)
+    def _on_metadata(self, function: Function, known: Callee, args: Args, kwargs: Kwargs) -> Ruling:
+        return self._read(function, [self.owner(args[0], str(function)), *args[1:]], kwargs)
 
-    def _on_getattr(self, function: Any, known: Callee, args: Args, kwargs: Kwargs) -> Any:
+    def _on_getattr(self, function: Function, known: Callee, args: Args, kwargs: Kwargs) -> Ruling:
         if len(args) < 2 or kwargs or type(args[1]) is not str:
             return None
         args = self.real_items(args)
         return self.executor.bind(function, (self.owner(args[0], args[1]), *args[1:]), {})
 
-    def _on_iterator(self, function: Any, known: Callee, args: Args, kwargs: Kwargs) -> None:
+    def _on_iterator(self, function: Function, known: Callee, args: Args, kwargs: Kwargs) -> None:
         return None
 
 
-RULES: dict[str | None, Any] = {
+RULES: dict[Role | None, Callable[[Run, Any, Callee, Args, Kwargs], Ruling]] = {
     None: Run._enter,
     "entry": Run._on_entry,
     "layer": Run._on_layer,

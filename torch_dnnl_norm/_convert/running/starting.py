@@ -11,7 +11,7 @@ from torch.compiler import is_dynamo_compiling
 
 from ..._core import torch_private
 from ..._core.routing import is_transformed
-from ..._recompute import Marking
+from ..replaying import ReplayingExecutor
 from .executors import Executor, TracedExecutor
 from .purity import has_stock_call
 from .reruns import checkpoint_executor
@@ -22,7 +22,7 @@ _DEBUGGERS = ("bdb", "pdb", "ipdb", "pudb", "IPython", "pydevd", "_pydevd_bundle
 
 
 class _OfThread(threading.local):
-    executor: Executor | None = Executor()  # None while everything runs as written.
+    executor: Executor | None = ReplayingExecutor()  # None while everything runs as written.
 
 
 _thread = _OfThread()
@@ -41,17 +41,17 @@ def only_as_written() -> contextlib.AbstractContextManager[None]:
     return executed_by(None)
 
 
-def start_run() -> Run | None:
+def start_run(only_to_replay: bool = False) -> Run | None:
     """None if a tracer, a transform, a mode or a debugger expects the program's own calls."""
     if is_transformed() or not has_stock_call(nn.Module):
         return None
     if is_dynamo_compiling():
-        return Run(_TRACED)
+        return None if only_to_replay else Run(_TRACED)
     executor = _thread.executor
     may_start = executor is not None and watcher() is None
     hooks = torch_private.innermost_saved_hooks(False)
     if hooks is not None and (within := checkpoint_executor(hooks)) is not None:
-        return Run(within) if within.may_start(may_start) else None
+        return Run(within) if not only_to_replay and within.may_start(may_start) else None
     return Run(executor) if executor is not None and may_start else None
 
 
@@ -59,7 +59,7 @@ def watcher() -> str | None:
     """The name of a function mode or a debugger that is active."""
     if torch.overrides.has_torch_function_unary(None):
         for mode in torch_private.function_modes():
-            if not isinstance(mode, torch_private.DefaultDeviceMode | Marking):
+            if not isinstance(mode, torch_private.DefaultDeviceMode):
                 return type(mode).__name__
     if (tracer := sys.gettrace()) is not None:  # Coverage has one too.
         owner = type(getattr(tracer, "__self__", tracer))

@@ -15,7 +15,7 @@ class Value:
     input_of: nn.Module | None = None  # The frozen norm whose forward it was passed to.
 
     def __call__(self) -> "Value":
-        """Derived code calls what `Run.prepare` returns."""
+        """Lets `Run.prepare` return a Value, since derived code calls whatever that returns."""
         return self
 
     # For a debugger that looks at a frame of derived code from outside, as after an error.
@@ -36,6 +36,15 @@ def fresh(tensor: Tensor) -> Value:
     return value
 
 
+def passed_on(result: object, shared: bool, exposed: bool) -> object:
+    """The Value with which derived code goes on, for what a replay has made."""
+    if type(result) is not Tensor:
+        return result
+    value = fresh(result)
+    value.shared, value.exposed = shared, exposed
+    return value
+
+
 def is_owned(x: object) -> bool:
     """Whether nothing else can ever see `x`."""
     return type(x) is Value and not (x.shared or x.exposed)
@@ -49,14 +58,20 @@ class TensorMethod(NamedTuple):
 
 
 class ClassMethod(NamedTuple):
-    """One that super() finds, or that an entry stands in for. Dynamo sees into neither."""
+    """A bound method that super() has found, or that an entry stands in for.
 
-    receiver: Any
+    Dynamo cannot take a real bound method of either kind apart.
+    """
+
+    receiver: object
     function: Callable[..., Any]
 
 
 class OtherMethod(NamedTuple):
-    """One of an object that holds no model code. Dynamo cannot even tell the type of many."""
+    """A method of anything but a module. It is called as written, and never looked at.
+
+    For many such methods, Dynamo cannot even tell the type.
+    """
 
     bound: Any
     name: str

@@ -7,34 +7,38 @@ from typing import Any
 from torch import Tensor, nn
 
 from ..._core.activations import DEFAULT_SLOPE, Activation
-from ..deriving import METADATA
+from ..._core.stock_operators.calls import METADATA
 from .callees import TENSOR_METHODS
 from .executors import Args, Executor
 from .norms import WRITTEN_OUT, Kind
+from .pending import Norm
 from .purity import SCALARS, is_plain_attribute, is_plain_container, place_of_method
 from .values import ClassMethod, OtherMethod, TensorMethod, Value, fresh, is_owned
 
 _NUMBERS = (int, float)
 
-# Why a norm ran without an activation, other than a callee, an attribute or an operator.
+# The causes for a norm to run without an activation. A callee, or the name of an attribute or an
+# operator, can be a cause too.
 IS_READ_AGAIN, UNFIT_RESIDUAL, OTHER_CODE = "is read again", "unfit residual", "other code"
 OTHER_USE = "other use"
 
 
 class Waiting:
-    """Keeps the one norm that may wait. `deriving.expressions` says what each helper promises."""
+    """Keeps the one norm that may wait. Derived code calls its public methods."""
 
     waiting: Value | None = None
-    norm: Any = None  # The Norm whose result `waiting` stands for.
+    # The Norm whose result `waiting` stands for. Nothing reads it while no norm waits.
+    norm: Norm = None  # type: ignore[assignment]
 
     def __init__(self, executor: Executor) -> None:
         self.executor = executor
 
     def flush(self, cause: object = OTHER_CODE) -> None:
+        """Runs the waiting norm, if there is one, without an activation."""
         if self.waiting is not None:
             self._finish(None, DEFAULT_SLOPE, cause)
 
-    def _start(self, kind: Kind, layer: Any, x: Any, rest: Args) -> Value | None:
+    def _start(self, kind: Kind, layer: nn.Module | None, x: Any, rest: Args) -> Value | None:
         if self.waiting is not None:
             self.flush(layer)  # Norms run in the program's order.
         owns = False
@@ -51,10 +55,12 @@ class Waiting:
     def _finish(self, activation: Activation | None, slope: float | Tensor, cause: object) -> None:
         value, norm = self.waiting, self.norm
         assert value is not None
-        self.waiting = self.norm = None  # First, so that an error does not run it again.
+        # Forget it first, so that an error does not run it again.
+        self.waiting = self.norm = None  # type: ignore[assignment]
         value.tensor = self.executor.finish(norm, activation, slope, cause)
 
     def share(self, x: Any) -> Any:
+        """For a variable that is read again later."""
         if type(x) is Value:
             x.shared = True
         return x
@@ -63,10 +69,12 @@ class Waiting:
         return type(x) is Value and x.shared
 
     def take_back(self, x: Any, was_shared: bool, _: object) -> None:
+        """Undoes `share` after a call whose result was dropped, such as ``x.relu_()``."""
         if type(x) is Value:
             x.shared = was_shared
 
     def real(self, x: Any, cause: object = OTHER_USE) -> Any:
+        """The object that the program would have had. If that is the norm's output, it runs."""
         if type(x) is not Value:
             return x
         if x is self.waiting:
@@ -75,7 +83,7 @@ class Waiting:
         return x.tensor
 
     def result(self, x: Any) -> Any:
-        """What leaves derived code."""
+        """As `real`, for what a converted method returns to other code."""
         return self.real(x, None)
 
     def real_items(self, items: Args, cause: object = OTHER_USE) -> tuple[Any, ...]:
@@ -85,17 +93,20 @@ class Waiting:
         return {name: self.real(item, cause) for name, item in items.items()}
 
     def final(self, x: Any) -> Any:
+        """As `real`, and no norm waits afterwards."""
         x = self.real(x)
         self.flush()
         return x
 
     def operand(self, x: Any, cause: object = OTHER_USE) -> Any:
+        """As `real`, for an object that is about to be read. The norm runs if that could tell."""
         x = self.real(x, cause)
         if self.waiting is not None and not self._is_inert(x):
             self.flush()
         return x
 
     def later_operand(self, waited: Value | None, x: Any) -> Any:
+        """For a second operand. The first was checked only against the norm that `waited` then."""
         return self.operand(x) if self.waiting is waited else self.final(x)
 
     def container(self, x: Any) -> Any:
@@ -123,7 +134,7 @@ class Waiting:
 
     def owner(self, x: Any, name: str) -> Any:
         """The object from which to read the attribute `name`."""
-        if isinstance(x, ModuleType):  # First: Dynamo gets the exact type of some of torch's wrong.
+        if isinstance(x, ModuleType):  # Dynamo gives a wrong `type` for some of torch's modules.
             return x
         if type(x) is Value:
             if name not in METADATA:
@@ -134,6 +145,7 @@ class Waiting:
         return x
 
     def method(self, x: Any, name: str) -> Any:
+        """``x.name``, for a call."""
         executor = self.executor
         if isinstance(x, ModuleType):
             return executor.attribute(x, name)
@@ -147,7 +159,7 @@ class Waiting:
         return OtherMethod(executor.attribute(self.owner(x, name), name), name)
 
     def _member(self, module: nn.Module, name: str) -> Any:
-        """Looks into an entry, which to Dynamo is a partial."""
+        """``module.name``. An entry is unwrapped, since to Dynamo it is only a partial."""
         found = self.executor.attribute(module, name)
         if not isinstance(found, partial) or self.executor.describe(found.func).role != "entry":
             return found
@@ -187,7 +199,7 @@ class Waiting:
         return self._operate(name, left, right, is_plain)
 
     def _operate(self, name: str, left: Any, right: Any, is_new: bool) -> Any:
-        """`is_new` says whether the result is, as far as `left` decides that."""
+        """Applies an operator. `is_new` says whether, given `left`, the result is a new tensor."""
         executor = self.executor
         is_new = is_new and (type(right) in executor.tensors or type(right) in _NUMBERS)
         if executor.patch_within(name.removesuffix("InPlace")) is not None:
@@ -226,7 +238,8 @@ class Waiting:
         comes_first = right is value
         other = left if comes_first else right
         owns, is_zero = is_owned(other), type(other) is int and other == 0
-        # The norm's own output will never exist, and a write to `other` will never be made.
+        # Once fused, the norm's own output never exists, and `other += norm` never writes to
+        # `other`. So nothing else may be able to see either.
         loses_output = value.shared and (comes_first or not in_place)
         if loses_output or (comes_first and in_place and not (owns or is_zero)):
             self.flush(IS_READ_AGAIN)
