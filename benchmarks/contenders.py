@@ -111,7 +111,12 @@ class Layer:
         return found
 
 
-_IN_PLACE = {None: lambda y: y, "relu": torch.relu_, "silu": partial(F.silu, inplace=True)}
+_IN_PLACE = {
+    None: lambda y: y,
+    "relu": torch.relu_,
+    "leaky_relu": F.leaky_relu_,
+    "silu": partial(F.silu, inplace=True),
+}
 
 
 def _stock_activation(
@@ -123,12 +128,19 @@ def _stock_activation(
     return partial(ROWS[activation].stock_form, slope=slope)
 
 
+def _parameters(layer: Layer) -> list[Tensor]:
+    """A weight and a bias. They stay in float32 for a 16-bit input, as they do under autocast."""
+    dtype = torch.promote_types(layer.x.dtype, torch.float32)
+    values = (torch.rand(layer.x.shape[1], dtype=dtype, device=layer.x.device) for _ in range(2))
+    return [each.add(0.5).requires_grad_(layer.training) for each in values]
+
+
 def batch_norm(
     layer: Layer, names: Collection[str], activation: str | None, in_place: bool = False
 ) -> dict[str, Call]:
     """With `in_place`, our backward and oneDNN's write over the incoming gradient."""
-    training, vector = layer.training, {"size": layer.x.shape[1:2], "device": layer.x.device}
-    weight, bias = (torch.rand(**vector).add(0.5).requires_grad_(training) for _ in range(2))
+    training, (weight, bias) = layer.training, _parameters(layer)
+    vector = {"size": weight.shape, "dtype": weight.dtype, "device": weight.device}
     mean, var = torch.zeros(**vector), torch.ones(**vector)
     slopes = [torch.rand(**vector).requires_grad_(training)] if activation == "prelu" else []
     slope = slopes[0] if slopes else DEFAULT_SLOPE
@@ -184,12 +196,12 @@ def _over_the_gradient(layer: Layer, weight: Tensor, bias: Tensor) -> Call:
 
 
 def group_norm(
-    layer: Layer, names: Collection[str], groups: int | None, activation: str
+    layer: Layer, names: Collection[str], groups: int | None, activation: str | None
 ) -> dict[str, Call]:
     """InstanceNorm without `groups`. oneDNN cannot train with an activation, so it runs none."""
-    channels, vector = layer.x.shape[1], {"size": layer.x.shape[1:2], "device": layer.x.device}
-    weight, bias = (torch.rand(**vector).add(0.5).requires_grad_() for _ in range(2))
-    activate = partial(F.leaky_relu, inplace=True) if activation == "leaky_relu" else F.silu
+    channels = layer.x.shape[1]
+    weight, bias = _parameters(layer)
+    activate = _stock_activation(activation, DEFAULT_SLOPE, layer.training)
     arguments = (None, None, weight, bias) if groups is None else (groups, weight, bias)
     name = "instance_norm" if groups is None else "group_norm"
     our_norm, stock_norm = getattr(dn.functional, name), getattr(F, name)

@@ -1,4 +1,4 @@
-"""Whole training steps: converted against stock eager, and our backend against Inductor's."""
+"""Whole training steps: stock eager against convert, Inductor and our backend."""
 
 import copy
 import statistics
@@ -26,8 +26,10 @@ def run(args: Namespace) -> dict[str, Any]:
 
 
 def run_compiled(args: Namespace) -> dict[str, Any]:
-    """Races default torch.compile against our backend."""
+    """Races stock eager against dn.convert, default torch.compile and our backend."""
     contenders: dict[str, Prepare] = {
+        "stock": lambda model: model,
+        "converted": dn.convert,
         "inductor": lambda model: torch.compile(model, fullgraph=True),
         "dnnl_norm": lambda model: torch.compile(model, backend="dnnl_norm", fullgraph=True),
     }
@@ -51,7 +53,7 @@ def training_step(model: Any, images: Tensor, labels: Tensor) -> Callable[[], No
 def _race(args: Namespace, kind: str, contenders: dict[str, Prepare]) -> dict[str, Any]:
     from torchvision.models import get_model
 
-    baseline, ours = contenders
+    baseline, *others = contenders
     cases: list[dict[str, Any]] = []
     for name in args.only or MODELS:
         for layout, memory_format in LAYOUTS.items():
@@ -64,22 +66,28 @@ def _race(args: Namespace, kind: str, contenders: dict[str, Prepare]) -> dict[st
                 label: training_step(prepare(copy.deepcopy(model)), images, labels)
                 for label, prepare in contenders.items()
             }
+            for step in steps.values():  # The pool keeps memory from the second step on.
+                step()
             seconds = timing.race(steps, args.rounds)
-            speedup = seconds[baseline] / seconds[ours]
-            cases.append({"model": name, "layout": layout, "seconds": seconds, "speedup": speedup})
+            speedups = {label: seconds[baseline] / seconds[label] for label in others}
+            cases.append(
+                {"model": name, "layout": layout, "seconds": seconds, "speedups": speedups}
+            )
 
-    mean = statistics.geometric_mean(case["speedup"] for case in cases)
+    means = {
+        label: statistics.geometric_mean(case["speedups"][label] for case in cases)
+        for label in others
+    }
     rows = [
         [
-            *(case["model"], case["layout"]),
-            *(f"{case['seconds'][label] * 1e3:.0f}" for label in contenders),
-            f"{case['speedup']:.2f}x",
+            *(case["model"], case["layout"], f"{case['seconds'][baseline] * 1e3:.0f}"),
+            *case["speedups"].values(),
         ]
         for case in cases
     ]
     timing.print_table(
-        f"Training step, {kind}, batch {BATCH} at {SIDE}x{SIDE}, float32",
-        ["model", "layout", *(f"{label} (ms)" for label in contenders), "speedup"],
-        [*rows, ["geometric mean", "", "", "", f"{mean:.2f}x"]],
+        f"Speed-up of a training step, {kind}, batch {BATCH} at {SIDE}x{SIDE}, float32",
+        ["model", "layout", f"{baseline} (ms)", *others],
+        [*rows, ["geometric mean", "", "", *means.values()]],
     )
-    return {"batch": BATCH, "side": SIDE, "cases": cases, "geometric_mean": mean}
+    return {"batch": BATCH, "side": SIDE, "cases": cases, "geometric_means": means}

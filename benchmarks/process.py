@@ -76,11 +76,11 @@ def _train(name: str, layout: str, contender: str, rounds: int) -> dict[str, flo
     return {"process": memory, "faults": faults, "seconds": statistics.median(s for s, _ in steady)}
 
 
-def _in_new_process(name: str, layout: str, contender: str, rounds: int) -> dict[str, float]:
+def in_new_process(module: str, *arguments: object, **settings: str) -> dict:
+    """Runs a module with no allocator setting but those given, and reads its last line as JSON."""
     plain = {k: v for k, v in os.environ.items() if not k.startswith(ALLOCATOR_SETTINGS)}
-    command = [sys.executable, "-m", __name__, name, layout, contender, str(rounds)]
-    output = subprocess.check_output(command, env=plain | CONTENDERS[contender])
-    return json.loads(output.splitlines()[-1])
+    command = [sys.executable, "-m", module, *map(str, arguments)]
+    return json.loads(subprocess.check_output(command, env=plain | settings).splitlines()[-1])
 
 
 def run(args: Namespace) -> dict:
@@ -89,8 +89,10 @@ def run(args: Namespace) -> dict:
     results, rows = {}, []
     for name in args.only or MODELS:
         results[name] = figures = {
-            contender: _in_new_process(name, args.layout, contender, args.rounds)
-            for contender in CONTENDERS
+            contender: in_new_process(
+                __name__, name, args.layout, contender, args.rounds, **settings
+            )
+            for contender, settings in CONTENDERS.items()
             if contender not in args.skip
         }
         for contender, own in figures.items():

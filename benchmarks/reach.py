@@ -3,14 +3,12 @@
 It is read off the autograd graph, which knows nothing of how the converter works.
 """
 
-import copy
 import re
 import statistics
 import time
 from argparse import Namespace
 from collections import defaultdict
 from collections.abc import Iterable
-from functools import partial
 from typing import Any
 
 import torch
@@ -98,28 +96,4 @@ def measure(models: Iterable[tuple[str, nn.Module, Tensor]]) -> dict[str, Any]:
         ["model", "sites", "share fused", "convert, s", "error"],
         [*rows, [f"mean of {len(rows)}", "", f"{mean:.3f}", "", ""]],
     )
-    return results
-
-
-def _tiny_step(model: nn.Module, x: Tensor) -> None:
-    with torch.set_grad_enabled(model.training):
-        result = model(x)
-        if model.training:
-            zoo.loss(result).backward()
-
-
-def run_overhead(args: Namespace) -> dict[str, Any]:
-    """Stock's time over the converted model's, on an input so small that Python dominates."""
-    results = {}
-    names = ["resnet20", "mobilenet_v2", "tf_efficientnet_lite0", "MobileNetV2", "yolo11n"]
-    for name, stock in zoo.models(args.only or names):
-        x = torch.randn(2, 3, *[4 if name == "resnet20" else 32] * 2)
-        models = {"stock": stock, "converted": dn.convert(copy.deepcopy(stock))}
-        results[name] = []
-        for training in (True, False):
-            steps = {k: partial(_tiny_step, m.train(training), x) for k, m in models.items()}
-            seconds = timing.race(steps, 5 * args.rounds)
-            results[name].append(seconds["stock"] / seconds["converted"])
-    rows = [[name, *ratios] for name, ratios in results.items()]
-    timing.print_table("Speed-up on a tiny input", ["model", "training", "inference"], rows)
     return results

@@ -19,7 +19,7 @@ from torch.utils.checkpoint import checkpoint
 
 import torch_dnnl_norm as dn
 
-from . import memory, process, timing, zoo
+from . import memory, process, timing, workloads, zoo
 
 _BUDGET = 0.3
 _LIMIT = 1 << 30
@@ -77,6 +77,32 @@ def run_peers(args: Namespace) -> dict:
         forwards = _peers(model.to(args.device, memory_format=last), x, args.skip)
         results[name] = memory.measure(forwards, args)
     memory.print_figures(f"Float32 forward and backward in NHWC, at batch {batch}.", results)
+    return results
+
+
+def _with_checkpoints(model: nn.Module, class_name: str) -> nn.Module:
+    blocks = [module for module in model.modules() if type(module).__name__ == class_name]
+    if not blocks:
+        sys.exit(f"{type(model).__name__} has no {class_name} to checkpoint")
+    for block in blocks:
+        block.forward = partial(checkpoint, block.forward, use_reentrant=False)
+    return model
+
+
+def run_any_model(args: Namespace) -> dict:
+    results = {}
+    for name in args.only or workloads.BUILDERS:
+        stock, x, block = workloads.build(name)
+        stock, x = stock.to(args.device), x.to(args.device)
+        forwards = {
+            "stock": partial(_forward, stock, x),
+            "recompute": partial(_forward, dn.convert(copy.deepcopy(stock)), x, dn.recompute),
+        }
+        if block is not None and "checkpoint" not in args.skip:
+            checkpointed = _with_checkpoints(copy.deepcopy(stock), block)
+            forwards["checkpoint"] = partial(_forward, checkpointed, x)
+        results[name] = memory.measure(forwards, args)
+    memory.print_figures("Float32 forward and backward.", results)
     return results
 
 

@@ -1,11 +1,6 @@
-"""BatchNorm against stock on other shapes: tiny, random, extreme, and very large batches."""
+"""BatchNorm on other shapes: tiny ones, and very large batches."""
 
-import itertools
-import math
-import random
-import statistics
 from argparse import Namespace
-from collections.abc import Iterator
 
 import torch
 
@@ -16,7 +11,6 @@ from .contenders import LAYOUTS, Layer
 from .memory import allocations
 
 _PAIR = ("ours", "stock eager")
-_SWEEP_CASES, _MOST_ELEMENTS = 240, 1 << 24
 
 
 def run_tiny(args: Namespace) -> dict:
@@ -38,52 +32,6 @@ def run_tiny(args: Namespace) -> dict:
     rows = [[label, *(1e6 * times[name] for name in _PAIR)] for label, times in results.items()]
     timing.print_table("Shape (2, 16, 4, 4), microseconds per call", ["", *_PAIR], rows)
     return results
-
-
-def _random_shape(rng: random.Random) -> tuple[int, ...]:
-    def up_to(most: float) -> int:
-        return round(most ** rng.random())
-
-    while True:
-        axes = rng.randrange(4)
-        shape = (up_to(256), up_to(4096), *(up_to(512 ** min(1, 2 / axes)) for _ in range(axes)))
-        if shape[1] < math.prod(shape) <= _MOST_ELEMENTS:
-            return shape
-
-
-def _corner_shapes() -> list[tuple[int, ...]]:
-    """Few values per channel, where what each channel costs outweighs the data."""
-    planes = [(), (2,), (2, 2), (3, 3), (15,), (17,), (31,)]
-    shapes = itertools.product([2, 8, 32], [2048, 65536], planes)
-    return [(n, c, *plane) for n, c, plane in shapes if n * c * math.prod(plane) <= _MOST_ELEMENTS]
-
-
-def _sweep_cases(seed: int) -> Iterator[tuple]:
-    """The shape, layout, dtype, mode and activation of each."""
-    rng, dtypes = random.Random(seed), [torch.float32, torch.bfloat16]
-    for _ in range(_SWEEP_CASES):
-        shape, layout, dtype = _random_shape(rng), rng.choice(LAYOUTS), rng.choice(dtypes)
-        yield shape, layout, dtype, rng.random() < 0.5, rng.choice([None, None, "relu", "silu"])
-    for shape in _corner_shapes():
-        layouts = LAYOUTS if len(shape) > 2 else LAYOUTS[:1]
-        yield from itertools.product([shape], layouts, dtypes, [False, True], [None])
-
-
-def run_sweep(args: Namespace) -> dict:
-    speedups = {}
-    for shape, layout, dtype, training, activation in _sweep_cases(args.seed):
-        layer = Layer(shape, layout, dtype, args.device, training)
-        times = timing.race(contenders.batch_norm(layer, _PAIR, activation), args.rounds)
-        label = f"{shape} {layout} {dtype} {'training' if training else 'inference'} {activation}"
-        speedups[label] = times["stock eager"] / times["ours"]
-    ranked = sorted(speedups.items(), key=lambda item: item[1])
-    summary = [("median", statistics.median(speedups.values())), ranked[-1]]
-    timing.print_table(
-        f"{len(ranked)} cases: the slowest, the median and the fastest",
-        ["case", "stock / ours"],
-        ranked if args.detail else ranked[:12] + summary,
-    )
-    return speedups
 
 
 def run_scaling(args: Namespace) -> dict:

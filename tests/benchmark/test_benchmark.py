@@ -53,10 +53,10 @@ def test_training_rows_and_an_untouched_model(device):
     assert [row.name for row in rows] == ["stock", "converted", "recompute"]
     assert stock.speedup == 1 and converted.speedup == stock.seconds / converted.seconds
     assert stock.error == 0 and 0 < converted.error == recomputed.error < 1e-5
-    # The norm's input and output, the activation's output, and dropout's mask.
+    # The norm's input and output, the activation's output, and dropout's mask or its bits.
     tensors = [row.memory / x.nbytes for row in rows]
     mask = 1 if device == "cpu" else 0.25
-    assert tensors == pytest.approx([3 + mask, 2 + mask, 1 + mask], abs=0.02)
+    assert tensors == pytest.approx([3 + mask, 2 + mask, 1 + 1 / 32], abs=0.02)
     columns = ["name", "time", "speedup", "memory", "peak", "error"]
     assert str(rows).splitlines()[1].split() == columns
     assert all(len(row) == 5 and row.peak > row.memory for row in rows)
@@ -122,10 +122,10 @@ def test_peak_is_the_most_that_is_alive_at_once(device):
 @pytest.mark.parametrize(
     ("layers", "expected"),
     [
-        ([nn.ReLU()], ["Nothing was converted: the model has no "]),
+        ([nn.ReLU()], ["The model has no norm layer"]),
         (
             [nn.LayerNorm(5), nn.LayerNorm(5)],
-            ["Nothing was converted. For 1 and 1 more: LayerNorm"],
+            ["No layer runs on our kernels. For 1 and 1 more: LayerNorm"],
         ),
         (
             [nn.BatchNorm2d(4), nn.LayerNorm(5)],
@@ -140,6 +140,38 @@ def test_advice_when_nothing_is_converted_or_fused(layers, expected, monkeypatch
     rows = dn.benchmark(nn.Sequential(nn.Conv2d(4, 4, 1), *layers), torch.randn(2, 4, 5, 5))
     for sentence, start in zip(rows.advice, expected, strict=True):
         assert sentence.startswith(start) and str(rows).endswith(sentence)
+
+
+@pytest.mark.parametrize("norm", [nn.Identity, nn.LayerNorm])
+@pytest.mark.parametrize("width", [32, 512])
+def test_a_model_without_our_norms_is_told_what_recompute_holds(norm, width, monkeypatch):
+    pretend_times(monkeypatch, {})
+    layers = [(nn.Linear(width, width), norm(width), nn.GELU()) for _ in range(3)]
+    model = nn.Sequential(*itertools.chain(*layers), nn.Linear(width, 1))
+    x = torch.randn(2**18 // width, width)
+    stock, _, recomputed = rows = dn.benchmark(model, x)
+    assert recomputed.memory < 0.6 * stock.memory and recomputed.error == 0
+
+    assert rows.held_by[0] == ("linear", pytest.approx(3 * x.nbytes, rel=0.01))
+    sizes = [size for _, size in rows.held_by]
+    assert sum(sizes) == recomputed.memory and sizes == sorted(sizes, reverse=True)
+    assert "linear 3.0 MiB" in str(rows)
+    assert pickle.loads(pickle.dumps(rows)).held_by == rows.held_by
+
+    assert "dn.recompute()" in rows.advice[0] and "dn.recompute()" in str(dn.report(model, x))
+    assert any("checkpointing" in sentence for sentence in rows.advice) == (width == 512)
+    assert dn.benchmark(model.eval(), x).held_by == ()
+
+
+def test_what_is_held_is_named_as_in_torch_nn_functional(monkeypatch):
+    pretend_times(monkeypatch, {})
+    model = nn.Sequential(
+        *(nn.Conv2d(8, 8, 3, padding=1), nn.BatchNorm2d(8), nn.ReLU(inplace=True), nn.MaxPool2d(2)),
+        *(nn.Conv2d(8, 8, 1), nn.GroupNorm(2, 8), nn.Dropout(), nn.Conv2d(8, 8, 1)),
+    )
+    held = dict(dn.benchmark(model, torch.randn(4, 8, 128, 128)).held_by)
+    assert held.keys() >= {"conv2d", "max_pool2d", "dropout", "batch_norm", "group_norm"}
+    assert all(hasattr(F, name) for name, size in held.items() if size > 1000), held
 
 
 @pytest.mark.parametrize("rank", [2, 3])
