@@ -94,6 +94,9 @@ fuzz-calls: build
 fuzz-programs: build
 	$(RUN) PYTHONPATH=tests python -m support.program_fuzzer --programs $(FUZZ_PROGRAMS)
 	$(RUN) PYTHONPATH=tests python -m support.recompute_fuzzer --programs $(FUZZ_PROGRAMS)
+	$(RUN) PYTHONPATH=tests python -m support.write_fuzzer --programs $$(($(FUZZ_PROGRAMS) / 2))
+	$(RUN) PYTHONPATH=tests python -m support.compiled_recompute_fuzzer \
+		--programs $$(($(FUZZ_PROGRAMS) / 50))
 
 test-huge: build
 	$(PYTEST) tests/proofs/test_huge.py
@@ -153,9 +156,28 @@ test-python-%: private RUN = PATH="$(ENVIRONMENTS)/python$*/bin:$(BIN):$$PATH"
 test-python-%: build $(ENVIRONMENTS)/python%/.ready
 	$(PARALLEL_PYTEST) --backend default tests/convert $(ARGS)
 
-test-oldest-torch:
-	$(call COPY_TREE,build/oldest-torch)
-	$(MAKE) -C build/oldest-torch test TORCH="torch==2.11.*"
+# The oldest torch that we claim. All else comes from the usual environment, even CUDA's libraries,
+# which this torch loads but the tests do not use.
+OLDEST := $(ENVIRONMENTS)/torch2.11
+$(OLDEST)/.ready: | $(VENV)/.ready
+	rm -rf $(@D)
+	$(BIN)/python -m venv $(@D)
+	$(@D)/bin/pip install --quiet --no-compile --no-deps "torch==2.11.*" "torchvision==0.26.*"
+	usual=$$(realpath $(VENV)/$(SITE)) && cd $(@D)/$(SITE) && \
+		echo $$usual > usual.pth && ln -s $$usual/nvidia nvidia
+	touch $@
+
+# The quick tests that lean most on torch's internals. On this torch `detach` looks like a custom
+# Function, so its tensor is stored, and the tests that expect a rebuild after it are left out.
+OLDEST_TESTS ?= tests/package/test_structure.py tests/pool/test_scopes.py \
+	$(addprefix tests/recompute/test_,compact.py compiled.py recipes.py recompute.py) \
+	-k "not (whole_models or on_ranks or ddp or random_programs or inductor or a_compiled_model \
+	or long_chain or own_samples or detached or a_mode_has_changed)"
+test-oldest-torch: export TORCH_EXTENSIONS_DIR = $(OLDEST)/extensions
+test-oldest-torch: private RUN = PYTHONPATH=$(CURDIR) PATH="$(OLDEST)/bin:$(BIN):$$PATH"
+test-oldest-torch: build $(OLDEST)/.ready
+	$(RUN) python -m torch_dnnl_norm
+	$(PARALLEL_PYTEST) --backend default $(OLDEST_TESTS) $(ARGS)
 
 test-newest-torch:
 	$(call COPY_TREE,build/newest-torch)
