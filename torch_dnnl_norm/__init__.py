@@ -14,7 +14,7 @@ from ._recompute import recompute
 from ._statistics import freeze, guard_statistics, unfreeze
 from ._sync import SyncBatchNorm
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 
 __all__ = [
     "Algorithm",
