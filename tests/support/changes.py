@@ -168,5 +168,6 @@ def other_kind_of_tensor(model, rng):
 @change
 def other_shape(model, rng):
     shapes = [lambda x: x[:1], lambda x: x.transpose(2, 3), lambda x: x[..., :2, :2]]
-    reshape = rng.choice([*shapes, lambda x: x[0], lambda x: x[:, :3]])
+    shapes += [lambda x: x[..., :1, :1], lambda x: x[0], lambda x: x[:, :3]]
+    reshape = rng.choice(shapes)
     yield lambda x: model(reshape(x))

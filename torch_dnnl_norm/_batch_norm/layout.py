@@ -12,7 +12,7 @@ from .._norm.layout import (
     Rule,
     arranged,
     is_channels_last,
-    needed_format,
+    is_settled,
     suggested_format,
 )
 from .arguments import State
@@ -23,9 +23,9 @@ def in_stock_layout(x: Tensor, state: State, synchronized: bool = False) -> Tens
 
 
 def has_stock_layout(x: Tensor, state: State) -> bool:
-    """Whether `in_stock_layout` would return `x` as it is, in eager mode."""
+    """Whether `x` has the strides of stock's output, with any activation, in eager mode."""
     rule = _rule_on_cuda(x, state, False) if x.is_cuda else _cpu_format
-    return needed_format(x.shape, x.stride(), rule) is None
+    return is_settled(x.shape, x.stride(), rule)
 
 
 def _rule_on_cuda(x: Tensor, state: State, synchronized: bool) -> Rule:

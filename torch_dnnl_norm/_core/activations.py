@@ -38,6 +38,9 @@ class Row(NamedTuple):
     spellings: tuple[Spelling, ...]
     # For one that is not gated: stock's in-place form, if its backward needs only its result.
     from_result: Callable[[Tensor], Tensor] | None
+    keeps_strides: (
+        bool  # Stock makes its result with `empty_like`, unlike most pointwise operators.
+    )
 
 
 class Recognized(NamedTuple):
@@ -54,11 +57,12 @@ def _row(
     *spellings: Spelling,
     gated: bool,
     from_result: Callable[[Tensor], Tensor] | None = None,
+    keeps_strides: bool = False,
 ) -> Callable[[StockForm], StockForm]:
     """Adds a row for the function below it, which must be TorchScript."""
 
     def add(stock_form: StockForm) -> StockForm:
-        ROWS[name] = Row(stock_form, gated, spellings, from_result)
+        ROWS[name] = Row(stock_form, gated, spellings, from_result, keeps_strides)
         return stock_form
 
     return add
@@ -95,6 +99,7 @@ def _leaky_relu(z: Tensor, slope: float | Tensor) -> Tensor:
     Spelling(F.hardtanh, _LIMITS | _INPLACE, _ZERO_TO_SIX),
     Spelling(F.hardtanh_, _LIMITS, _ZERO_TO_SIX),
     gated=True,
+    keeps_strides=True,
 )
 def _relu6(z: Tensor, slope: float | Tensor) -> Tensor:
     return F.relu6(z)
@@ -145,7 +150,9 @@ def _elu(z: Tensor, slope: float | Tensor) -> Tensor:
 _WEIGHT = {"weight": None}
 
 
-@_row("prelu", Spelling(F.prelu, _WEIGHT), Spelling("prelu", _WEIGHT), gated=False)
+@_row(
+    "prelu", Spelling(F.prelu, _WEIGHT), Spelling("prelu", _WEIGHT), gated=False, keeps_strides=True
+)
 def _prelu(z: Tensor, slope: float | Tensor) -> Tensor:
     assert not isinstance(slope, float)
     return F.prelu(z, slope.flatten().type_as(z)).type_as(z)  # Autocast may have narrowed it.
@@ -154,6 +161,7 @@ def _prelu(z: Tensor, slope: float | Tensor) -> Tensor:
 ACTIVATIONS = (None, *get_args(Activation))
 GATED = tuple(name for name, row in ROWS.items() if row.gated)
 FROM_RESULT = {name: row.from_result for name, row in ROWS.items() if row.from_result}
+KEEP_STRIDES = tuple(name for name, row in ROWS.items() if row.keeps_strides)
 SPELLINGS = tuple((name, spelling) for name, row in ROWS.items() for spelling in row.spellings)
 
 

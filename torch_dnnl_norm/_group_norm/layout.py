@@ -5,7 +5,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from .._norm.layout import Rule, arranged, needed_format, suggested_format
+from .._norm.layout import Rule, arranged, is_settled, suggested_format
 from .arguments import Groups
 
 _Value = TypeVar("_Value")
@@ -20,8 +20,8 @@ def in_stock_layout(x: Tensor, groups: Groups) -> Tensor:
 
 
 def has_stock_layout(x: Tensor, groups: Groups) -> bool:
-    """Whether `in_stock_layout` would return `x` as it is, in eager mode."""
-    return needed_format(x.shape, x.stride(), _rule(x, groups)) is None
+    """Whether `x` has the strides of stock's output, with any activation, in eager mode."""
+    return is_settled(x.shape, x.stride(), _rule(x, groups))
 
 
 def _rule(x: Tensor, groups: Groups) -> Rule:

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.compiler import is_compiling
 
 from .._core import torch_private
+from .pointwise_layout import result_strides
 
 CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 Rule = Callable[[Tensor], torch.memory_format]
@@ -33,6 +34,13 @@ def needed_format(
         x = torch.empty_strided(shape, strides, device="meta")
         layout = rule(x)
         return None if x.clone(memory_format=layout).stride() == strides else layout
+
+
+@functools.lru_cache(maxsize=4096)
+def is_settled(shape: torch.Size, strides: tuple[int, ...], rule: Rule) -> bool:
+    """Whether stock's norm would keep these strides, and so would any activation after it."""
+    is_kept = needed_format(shape, strides, rule) is None
+    return is_kept and result_strides(shape, (shape, strides)) == strides
 
 
 def is_channels_last(x: Tensor) -> bool:

@@ -66,6 +66,9 @@ class _Norm:
         self.residual = residual if residual is UNKNOWN else self.residual
         return residual is UNKNOWN
 
+    def lay_out(self, other: object, comes_first: bool, in_place: bool) -> None:
+        """There is no tensor to arrange."""
+
 
 class _GroupNorm(_Norm):
     """It takes the first product for a scale for each sample, and the add after it for a shift."""

@@ -151,6 +151,9 @@ class LateNorm:
         self._residual = operand, term
         return True
 
+    def lay_out(self, other: object, comes_first: bool, in_place: bool) -> None:
+        """The real Run does that, in the step that `add` or `combine` has written."""
+
     # The end of its wait.
 
     def activate(self, function: Function, rest: Sequence[object], kwargs: Kwargs) -> None:

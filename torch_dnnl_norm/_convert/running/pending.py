@@ -12,14 +12,14 @@ from ..._batch_norm.function import normalize
 from ..._batch_norm.layout import has_stock_layout
 from ..._batch_norm.ops import try_accepts
 from ..._core import carriers, torch_private
-from ..._core.activations import DEFAULT_SLOPE, FROM_RESULT, Activation, activate
+from ..._core.activations import DEFAULT_SLOPE, FROM_RESULT, KEEP_STRIDES, Activation, activate
 from ..._core.routing import has_kernels
 from ..._group_norm import function as group_norm
 from ..._group_norm import layout as group_layout
 from ..._group_norm.arguments import NO_MODULATION, Groups, Modulation
 from ..._group_norm.ops import try_accepts as try_accepts_groups
 from ..._kinds import NormKind
-from ..._norm import modulation, saving
+from ..._norm import modulation, pointwise_layout, saving
 from ..._norm.epilogue import NO_EPILOGUE, Epilogue, finish
 from ..._norm.ops import own_copy
 from ..._statistics.guarding import Snapshot
@@ -54,18 +54,29 @@ class Norm:
         residual = carriers.plain(residual) if self.carriers else residual
         if not _fits_as_residual(residual, x) or (not owns and self.changes(residual)):
             return False
-        # A sum is laid out as its first term. Declining instead would let a saved-tensor hook
-        # decide what a checkpoint's rerun fuses.
-        if comes_first and residual.stride() != x.stride():
-            if 0 in residual.stride():
-                return False
-            self.input, self.owns_input = torch.empty_like(residual).copy_(x), True
+        if comes_first and 0 in residual.stride():
+            return False
         if self.residual is not None:
             residual, owns = self.residual + residual, True
         self.residual, self.owns_residual = residual, owns
         if self.carriers and isinstance(given, Tensor) and carriers.is_carrier(type(given)):
             self.carriers = (given, *self.carriers) if comes_first else (*self.carriers, given)
         return True
+
+    def lay_out(self, other: Tensor, comes_first: bool, in_place: bool) -> None:
+        """Gives the input the strides of stock's result, for arithmetic that was just taken in.
+
+        To decline instead would let a saved-tensor hook decide what a checkpoint's rerun fuses.
+        """
+        x, other = self.input, carriers.plain(other) if self.carriers else other
+        if not in_place:
+            self._replace_input(pointwise_layout.like_result_of(x, other, comes_first))
+        elif comes_first:
+            self._replace_input(pointwise_layout.like(x, other))
+
+    def _replace_input(self, x: Tensor) -> None:
+        if x is not self.input:
+            self.input, self.owns_input = x, True
 
     def takes_slopes(self, slopes: object) -> bool:
         """Whether stock's PReLU would take them, and keep the dtype."""
@@ -81,6 +92,8 @@ class Norm:
 
     def run(self, activation: Activation | None, slope: float | Tensor) -> Tensor:
         """Runs it, and leaves the program free to overwrite all that stock would not have saved."""
+        if not (activation is None or self.activates_in_place or activation in KEEP_STRIDES):
+            self._replace_input(pointwise_layout.like_result_of(self.input))
         x, residual = self.input, self.residual
         trains_scale = self._trains_scale()
         if (trains_scale or saving.rebuilds_argument(activation)) and self._records(slope):
@@ -310,10 +323,10 @@ class Fusion(NamedTuple):
         return cls(epilogue, ranks, owns_input, owns_residual, residual_comes_first, has_extras)
 
     def with_residual(self, residual: object, x: Tensor) -> Epilogue | None:
-        """None unless `Norm.add` would take `residual` as it is."""
+        """None unless `Norm.add` would take `residual`, and the sum has the strides of `x`."""
         if not _fits_as_residual(residual, x):
             return None
-        if self.residual_comes_first and residual.stride() != x.stride():
+        if residual.stride() != x.stride() and (self.residual_comes_first or 1 in x.shape[1:]):
             return None
         return Epilogue(residual, self.epilogue.activation, self.epilogue.slope)
 

@@ -210,7 +210,7 @@ class Waiting:
 
     def _combine(self, name: str, left: Any, right: Any, in_place: bool) -> Value | None:
         """The result, if a norm can take in this arithmetic with a value for each channel."""
-        if not self._may_combine(left):
+        if comes_first := not self._may_combine(left):
             if in_place or name in ("Sub", "Div") or not self._may_combine(right):
                 return None
             left, right = right, left
@@ -224,7 +224,7 @@ class Waiting:
         elif (value.shared and not in_place) or not self.norm.combine(name, operand):
             value = None
         if value is not None:
-            self.real(right)
+            self.norm.lay_out(self.real(right), comes_first, in_place)
         return value
 
     def _may_combine(self, x: Any) -> bool:
@@ -244,7 +244,10 @@ class Waiting:
         if loses_output or (comes_first and in_place and not (owns or is_zero)):
             self.flush(IS_READ_AGAIN)
             return None
-        if is_zero or self.norm.add(self.real(other), owns, comes_first):
+        if is_zero:
+            return value
+        if self.norm.add(other := self.real(other), owns, comes_first):
+            self.norm.lay_out(other, comes_first, in_place)
             return value
         self.flush(UNFIT_RESIDUAL)
         return None
