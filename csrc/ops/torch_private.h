@@ -160,6 +160,11 @@ inline bool is_wrapped_number(const Tensor& tensor) {
   return tensor.unsafeGetTensorImpl()->is_wrapped_number();
 }
 
+// Null if Python has never had the tensor.
+inline PyObject* python_object_of(const Tensor& tensor) {
+  return tensor.unsafeGetTensorImpl()->pyobj_slot()->load_pyobj();
+}
+
 inline bool is_dispatched_in_python(const Tensor& tensor) {
   return tensor.key_set().has_any(c10::python_ks);
 }

@@ -136,6 +136,29 @@ def test_freeing_the_model_returns_its_memory(build, remake, grown):
     assert grown() == 0
 
 
+@pytest.mark.parametrize("autocast", [False, True])
+@pytest.mark.parametrize("build", [network, lambda: nn.Linear(64, 256, bias=False)])
+def test_freeing_a_stock_model_that_ran_in_a_block_returns_its_memory(build, autocast, grown):
+    model = build()
+    for _ in range(2):
+        with torch.autocast("cpu", enabled=autocast):
+            recompute(model, images(64))
+    first = next(model.parameters())
+    torch.utils.swap_tensors(first, other := nn.Parameter(first.detach()))
+    assert grown() >= 4 * MIB
+    del model, first, other
+    assert grown() == 0
+
+
+def test_a_converted_model_keeps_its_memory_when_its_parameters_get_new_data(grown):
+    model = converted()
+    for _ in range(3):
+        recompute(model, images(64))
+        for parameter in model.parameters():
+            parameter.data = parameter.data - 0.01 * parameter.grad
+    assert grown() >= 4 * MIB
+
+
 @pytest.mark.parametrize("share", [0.5, 3])
 @pytest.mark.parametrize("pieces", [1, 20])
 def test_other_work_uses_the_idle_memory_before_the_process_grows(share, pieces, grown):

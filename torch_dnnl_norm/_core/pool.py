@@ -7,7 +7,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor, UntypedStorage, nn
 from torch.compiler import is_dynamo_compiling
 
 from .library import OPERATORS_PATH
@@ -24,6 +24,7 @@ _enter = _function("enter", None, ctypes.c_void_p)
 _holds = _function("holds", ctypes.c_bool, ctypes.c_void_p)
 _release = _function("release", None)
 is_serving = _function("is_serving", ctypes.c_bool)
+is_in_call = _function("is_in_call", ctypes.c_bool)  # Of a converted model, and not just a block.
 mapped_bytes = _function("mapped_bytes", ctypes.c_size_t)
 
 
@@ -39,8 +40,8 @@ class _Scope(functools.partial[None]):
 
 
 _BLOCK = _Scope(_enter, None)
-# By each module's id, since a module may define equality in a way of its own.
-_watched: dict[int, weakref.ref[nn.Module]] = {}
+# By each owner's id, since a module may define equality in a way of its own.
+_watched: dict[int, weakref.ref[nn.Module | UntypedStorage]] = {}
 
 
 def scope(model: nn.Module | None = None) -> contextlib.AbstractContextManager[None]:
@@ -53,16 +54,16 @@ def scope(model: nn.Module | None = None) -> contextlib.AbstractContextManager[N
     return _BLOCK if model is None else _Scope(_enter, id(model))
 
 
-def release_with(module: nn.Module) -> None:
-    """Returns the pool's idle memory when `module` is freed."""
-    key, watched, release = id(module), _watched, _release  # Globals may be gone at exit.
+def release_with(owner: nn.Module | UntypedStorage) -> None:
+    """Returns the pool's idle memory when `owner` is freed."""
+    key, watched, release = id(owner), _watched, _release  # Globals may be gone at exit.
 
     def on_free(_: object) -> None:
         del watched[key]
         release()
 
     if key not in watched:
-        watched[key] = weakref.ref(module, on_free)
+        watched[key] = weakref.ref(owner, on_free)
 
 
 # Our own layers take this as their `__del__`, which covers copies and unpickled layers too.

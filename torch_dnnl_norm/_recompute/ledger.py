@@ -6,9 +6,9 @@ import math
 from collections.abc import Callable, Sequence
 
 import torch
-from torch import Tensor
+from torch import Tensor, UntypedStorage
 
-from .._core import watcher
+from .._core import pool, watcher
 from .._core.stock_operators import aten
 from .._core.stock_operators.aten import Cheap, Read
 from .._core.torch_private import never_compiled_alone
@@ -63,7 +63,16 @@ class Ledger:
             self._known = {key: each for key, each in self._known.items() if key.is_current}
             self._prune_at = 2 * len(self._known) + 16
 
-    # What the watcher offers.
+    # What the watcher reports.
+
+    @never_compiled_alone
+    def meet_parameter(self, storage: UntypedStorage) -> None:
+        """Ties the pool's memory to a model that is not converted, through its first parameter.
+
+        A weak reference to the parameter itself would make `torch.utils.swap_tensors` raise.
+        """
+        if not pool.is_in_call():
+            pool.release_with(storage)
 
     @never_compiled_alone
     def offer(self, call: watcher.Offered[Facts], view: watcher.View) -> None:
@@ -214,5 +223,4 @@ def _is_cheap_product(call: watcher.Offered[Facts], result: watcher.View) -> boo
     is_transposed = call.argument("transposed")
     work = aten.multiply_adds(overload, input, weight, result.shape, is_transposed)
     is_cheap = policy.is_cheap_convolution(math.prod(input), math.prod(result.shape), work)
-    is_convolution = aten.name_of(overload) == "convolution"
-    return is_cheap and backend_flags.is_repeatable(is_convolution, result.device)
+    return is_cheap and backend_flags.is_repeatable(overload, result.device)

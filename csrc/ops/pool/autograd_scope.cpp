@@ -175,3 +175,5 @@ DN_EXPORT void dnnl_norm_pool_release() {
 }
 
 DN_EXPORT bool dnnl_norm_pool_is_serving() { return dnnl_norm::pool::is_serving(); }
+
+DN_EXPORT bool dnnl_norm_pool_is_in_call() { return dnnl_norm::pool::this_thread.depth_of_call; }

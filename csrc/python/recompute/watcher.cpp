@@ -68,6 +68,8 @@ std::shared_ptr<Watcher> Watcher::start(pybind11::object ledger, pybind11::objec
   watcher->ledger_ = ledger;
   watcher->describe_ = describe;
   watcher->smallest_ = smallest;
+  watcher->parameter_class_ = reinterpret_cast<PyTypeObject*>(
+      pybind11::module_::import("torch.nn").attr("Parameter").ptr());
   watcher->hooks_.emplace(c10::SafePyObject(ledger.release().ptr(), getPyInterpreter()),
                           c10::SafePyObject(unpack.release().ptr(), getPyInterpreter()));
   watcher->callback_ = at::addThreadLocalCallback(at::RecordFunctionCallback(on_start, on_end)
@@ -145,6 +147,7 @@ void Watcher::enter(const at::RecordFunction& function) {
     if (may_write_unseen || function.operator_name()) expose_all(function.inputs());
     return;
   }
+  if (!has_met_parameter_) look_for_parameter(function.inputs());
   // Autograd's thread has the callback twice if it enters a block while serving another.
   if (op->role == Role::kIgnored || (!frames_.empty() && frames_.back().id == &function)) return;
   const auto arguments = last(function.inputs(), op->argument_count());
@@ -172,6 +175,18 @@ void Watcher::enter(const at::RecordFunction& function) {
   frame.pushed_hooks = is_recorded && !hooks_->are_pushed() && wants_hooks(frame);
   if (frame.pushed_hooks) hooks_->push();
   if (runs_kernel) enter_kernel(frame);
+}
+
+// The ledger is told of the first parameter's storage, which stands for the model that is running.
+void Watcher::look_for_parameter(c10::ArrayRef<c10::IValue> arguments) {
+  for_each_tensor(arguments, [&](const Tensor& tensor) {
+    PyObject* const object = torch_private::python_object_of(tensor);
+    if (has_met_parameter_ || !object || !is_plain(tensor)) return;
+    if (!PyObject_TypeCheck(object, parameter_class_)) return;
+    has_met_parameter_ = true;
+    const pybind11::gil_scoped_acquire gil;
+    if (ledger_) ledger_.attr("meet_parameter")(tensor.storage());
+  });
 }
 
 void Watcher::enter_kernel(Frame& frame) {

@@ -74,6 +74,7 @@ class Watcher : public std::enable_shared_from_this<Watcher> {
 
   void enter(const at::RecordFunction& function);
   void enter_kernel(Frame& frame);
+  void look_for_parameter(c10::ArrayRef<c10::IValue> arguments);
   void leave(c10::ArrayRef<c10::IValue> results);
   void note_results(Frame& frame, c10::ArrayRef<c10::IValue> results);
   void renew_written(Frame& frame);
@@ -93,6 +94,8 @@ class Watcher : public std::enable_shared_from_this<Watcher> {
   pybind11::object ledger_;
   pybind11::handle describe_;
   int64_t smallest_ = 0;
+  PyTypeObject* parameter_class_ = nullptr;
+  bool has_met_parameter_ = false;
   at::CallbackHandle callback_ = 0;
   std::atomic<bool> is_stopped_ = false;
   std::optional<torch_private::SavedTensorHooks> hooks_;
