@@ -6,6 +6,7 @@ from functools import partial
 import pytest
 import torch
 import torch.nn.functional as F
+from torch import nn
 from torch.testing import assert_close
 
 import torch_dnnl_norm as dn
@@ -85,6 +86,27 @@ def test_no_more_is_held_than_backward_reads(name):
         for block in (dn.recompute, contextlib.nullcontext)
     )
     assert size * x.numel() <= held <= size * x.numel() + 1024 < stock
+
+
+@pytest.mark.usefixtures("blanks_hold_nan")
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+@pytest.mark.parametrize("kind", ["convolution", "depthwise", "transposed", "dilated", "norm"])
+def test_a_layer_that_trains_only_its_bias_keeps_no_input(kind, layout):
+    layer = {
+        "convolution": nn.Conv2d(8, 8, 3),
+        "depthwise": nn.Conv2d(8, 8, 3, groups=8),
+        "transposed": nn.ConvTranspose2d(8, 8, 2, 2),
+        "dilated": nn.Conv2d(8, 8, 3, dilation=2, dtype=torch.float64),
+        "norm": nn.BatchNorm2d(8).eval(),
+    }[kind]
+    layer.weight.requires_grad_(False)
+    x, gradients = images("cpu", layout).to(layer.bias.dtype), []
+    for block in (contextlib.nullcontext, dn.recompute):
+        y = forward(layer, x, block)
+        gradients.append(torch.autograd.grad(y, (x, layer.bias), torch.randn_like(y)))
+    assert_close(*gradients, rtol=0, atol=0)
+    held, _ = allocations(partial(forward, lambda h: layer(h).sum(), x, dn.recompute), "cpu")
+    assert held <= 1024
 
 
 def test_a_view_whose_base_was_written_is_still_an_input():

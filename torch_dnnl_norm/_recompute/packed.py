@@ -21,7 +21,7 @@ def what_backward_reads(saving: watcher.Saving[Facts]) -> Read | None:
     facts = saving.facts
     if facts is None or not facts.saves_little:
         return None
-    is_frozen = not saving.argument("training") and not saving.differentiates(("weight", "bias"))
+    is_frozen = not saving.argument("training") and not saving.differentiates("weight")
     saved = aten.RESULT if saving.place is None else facts.arguments[saving.place]
     return aten.backward_reads(facts.overload, saved, is_frozen)
 

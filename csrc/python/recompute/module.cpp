@@ -27,11 +27,9 @@ py::object argument_named(const Call& call, const std::string& name) {
   return value.isBool() ? py::cast(value.toBool()) : py::none();
 }
 
-bool differentiates(const Saving& saving, const std::vector<std::string>& names) {
-  return std::any_of(names.begin(), names.end(), [&](const std::string& name) {
-    const c10::IValue value = value_named(saving, name);
-    return value.isTensor() && value.toTensor().defined() && value.toTensor().requires_grad();
-  });
+bool differentiates(const Saving& saving, const std::string& name) {
+  const c10::IValue value = value_named(saving, name);
+  return value.isTensor() && value.toTensor().defined() && value.toTensor().requires_grad();
 }
 
 // Calls an outer pack hook, which is trusted only to read the tensor, whatever pointer it asks for.

@@ -163,7 +163,7 @@ _READS = {
     ("max_pool2d_with_indices", RESULT): Read.PLACE_IN_WINDOW,
     ("max_pool3d_with_indices", RESULT): Read.PLACE_IN_WINDOW,
 }
-# These read their input only for the gradients of their parameters, or in training mode.
+# These read their input only for their weight's gradient, or in training mode.
 _LINEAR_IN_INPUT = {"convolution", "native_batch_norm"}
 
 
@@ -175,7 +175,7 @@ def saves_more_than_it_reads(overload: Overload) -> bool:
 def backward_reads(overload: Overload, saved: str, is_frozen: bool) -> Read | None:
     """None if backward needs the values of the tensor that is `saved`.
 
-    A call `is_frozen` if only its input needs a gradient, and it is not in training mode.
+    A call `is_frozen` if its weight needs no gradient, and it is not in training mode.
     """
     name = name_of(overload)
     if is_frozen and saved == "input" and name in _LINEAR_IN_INPUT:
