@@ -9,11 +9,14 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch._subclasses import FakeTensorMode
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import torch_dnnl_norm as dn
 from benchmarks.memory import allocations
+from torch_dnnl_norm._recompute.graph_recipes import recipe_for
 
 from support import compiled_recompute_fuzzer, overwriting
 
@@ -156,6 +159,17 @@ def test_no_product_is_rebuilt_without_convolutions():
         for each in (True, False)
     ]
     assert held[0] + 3 < held[1]
+
+
+@pytest.mark.skipif(not torch.version.cuda, reason="needs a torch with CUDA")
+@pytest.mark.parametrize("benchmark", [False, True])
+def test_a_convolution_that_cudnn_would_time_anew_is_stored(benchmark):
+    with FakeTensorMode():
+        x, weight = (torch.empty(shape, device="cuda") for shape in (SHAPE, (32, 8, 1, 1)))
+        graph = make_fx(lambda x, weight: F.conv2d(x, weight))(x, weight).graph
+    (node,) = graph.find_nodes(op="call_function", target=torch.ops.aten.convolution.default)
+    with torch.backends.cudnn.flags(enabled=True, benchmark=benchmark):
+        assert (recipe_for(node, convolutions=True) is None) == benchmark
 
 
 def normalizing():

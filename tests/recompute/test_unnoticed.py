@@ -220,12 +220,12 @@ def test_a_rebuild_leaves_a_precision_following_its_parent():
 
 
 def test_a_convolution_that_cudnn_would_time_anew_is_stored():
-    cuda = torch.device("cuda")
+    cuda, convolution = torch.device("cuda"), torch.ops.aten.convolution.default
     with torch.backends.cudnn.flags(enabled=True, benchmark=True):
-        assert not backend_flags.is_repeatable(True, cuda)
-        assert backend_flags.is_repeatable(False, cuda)
-        assert backend_flags.is_repeatable(True, torch.device("cpu"))
-    assert backend_flags.is_repeatable(True, cuda)
+        assert not backend_flags.is_repeatable(convolution, cuda)
+        assert backend_flags.is_repeatable(torch.ops.aten.mm.default, cuda)
+        assert backend_flags.is_repeatable(convolution, torch.device("cpu"))
+    assert backend_flags.is_repeatable(convolution, cuda)
 
 
 def test_small_results_never_reach_python(monkeypatch):

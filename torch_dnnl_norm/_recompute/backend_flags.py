@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.backends import cuda, cudnn, mkldnn
 
+from .._core.stock_operators import aten
 from .kept import Call
 
 
@@ -52,8 +53,9 @@ _FLAGS = {
 }
 
 
-def is_repeatable(is_convolution: bool, device: torch.device) -> bool:
+def is_repeatable(product: aten.Overload, device: torch.device) -> bool:
     """In benchmark mode cuDNN times its algorithms anew on each thread, and so in backward."""
+    is_convolution = aten.name_of(product) == "convolution"
     return not (is_convolution and device.type == "cuda" and cudnn.enabled and cudnn.benchmark)
 
 

@@ -13,7 +13,7 @@ from .._core import torch_private
 from .._core.stock_operators import aten as table
 from .._kinds import NORM_KINDS
 from .._norm import ops
-from . import compact, policy
+from . import backend_flags, compact, policy
 from . import graph_nodes as nodes
 from .graph_nodes import aten, insert, run_in_backward
 
@@ -155,7 +155,8 @@ def _is_cheap_product(call: Node) -> bool:
     )
     is_transposed = nodes.arguments(call).get("transposed", False)
     work = table.multiply_adds(overload, input, weight, output, is_transposed)
-    return policy.is_cheap_convolution(math.prod(input), math.prod(output), work)
+    is_cheap = policy.is_cheap_convolution(math.prod(input), math.prod(output), work)
+    return is_cheap and backend_flags.is_repeatable(overload, call.meta["val"].device)
 
 
 def _has_unknown_size(node: Node) -> bool:
