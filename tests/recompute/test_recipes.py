@@ -280,6 +280,23 @@ def test_settings_may_differ_in_backward(name, during, setting, threads):
         check(CHEAP[name], between=lambda m, x: changed())
 
 
+@pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("factor", [lambda m: m * 0.1, torch.sigmoid, lambda m: m / 3])
+def test_the_default_dtype_may_differ_in_backward(factor, dtype):
+    x, gradients = torch.randn(64, 8, dtype=torch.float64, requires_grad=True), []
+    for block in (contextlib.nullcontext, dn.recompute):
+        with counting_rebuilds() as rebuilds:
+            torch.set_default_dtype(dtype)
+            try:
+                with block():
+                    loss = (factor(x.cumsum(0) > 0) * x).sum()
+            finally:
+                torch.set_default_dtype(torch.float32)
+            gradients += torch.autograd.grad(loss, x)
+    assert rebuilds
+    same_bits(*gradients)
+
+
 def test_a_rebuild_draws_no_number_calls_no_hook_and_counts_no_batch():
     model, calls = Program(CHEAP["norm of a convolution of a sum"]), []
     model.wide.register_forward_hook(lambda *_: calls.append(1))

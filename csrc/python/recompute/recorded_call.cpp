@@ -82,6 +82,14 @@ RecordedCall::RecordedCall(const Operator& op, torch::jit::Stack arguments, cons
   }
 }
 
+// A call such as `mask * 0.1` computes in the default dtype, which may have changed since forward.
+bool RecordedCall::would_promote_differently() const {
+  const auto is_integral = [](at::ScalarType type) { return c10::isIntegralType(type, true); };
+  return default_type_ != c10::get_default_dtype_as_scalartype() && !is_integral(result_.dtype) &&
+         std::all_of(gaps_.begin(), gaps_.end(),
+                     [&](const Gap& gap) { return is_integral(gap.view.dtype); });
+}
+
 Tensor RecordedCall::run(std::vector<Tensor> operands) const {
   TORCH_CHECK_VALUE(operands.size() == gaps_.size(), "expected ", gaps_.size(), " operands");
   const Unwatched unwatched;
@@ -98,6 +106,7 @@ Tensor RecordedCall::run(std::vector<Tensor> operands) const {
     const Gap& gap = gaps_[index];
     Tensor operand = std::move(operands[index]);
     if (gap.is_written && !torch_private::has_storage_to_itself(operand)) operand = operand.clone();
+    if (would_promote_differently()) operand = operand.to(result_.dtype);
     if (op_.is_product && gap.view.requires_grad) {
       operand = View(operand).on(operand.storage()).set_requires_grad(true);
     }

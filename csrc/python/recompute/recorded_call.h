@@ -38,11 +38,14 @@ class RecordedCall {
   Tensor run(std::vector<Tensor> operands) const;
 
  private:
+  bool would_promote_differently() const;
+
   const Operator& op_;
   torch::jit::Stack arguments_;
   std::vector<Gap> gaps_;
   const View result_;
   const ThreadSettings settings_;
+  const at::ScalarType default_type_ = c10::get_default_dtype_as_scalartype();
 };
 
 }  // namespace dnnl_norm::recompute
