@@ -505,7 +505,7 @@ def check_overwriting(seed, source, folder, wrap, compiler=None):
 
 def agree(got, wanted, relative=1e-8):
     # A norm of a constant channel multiplies rounding errors by 1 / sqrt(eps).
-    tolerance = relative * max(1.0, wanted.double().nan_to_num().abs().max().item())
+    tolerance = relative * max([1.0, *wanted.double().nan_to_num().abs().flatten().tolist()])
     return torch.allclose(got.double(), wanted.double(), 0, tolerance, equal_nan=True)
 
 
