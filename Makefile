@@ -11,7 +11,9 @@ PYTEST = $(RUN) python -m pytest -q
 # Two workers, each with whole files. Threads that spin while they wait would starve the other.
 WORKERS ?= 2
 PARALLEL_PYTEST = OMP_WAIT_POLICY=passive $(PYTEST) -n $(WORKERS) --dist loadfile
-# Python compiles what it imports, which is a small part of what is installed.
+# Python compiles what it imports, which is a small part of what is installed. It must keep the
+# result, or each process that a test starts would compile torch again.
+unexport PYTHONDONTWRITEBYTECODE
 INSTALL := $(BIN)/pip install --quiet --no-compile
 CONDA_CREATE := micromamba create --quiet --yes --override-channels --channel conda-forge
 BUILD := tools/build_libraries.py
@@ -150,11 +152,13 @@ $(ENVIRONMENTS)/python%/.ready: requirements-converter.txt | $(VENV)/.ready
 		-r requirements-converter.txt
 	touch $@
 
-# The kernel libraries serve any Python. The first import compiles the operator layer.
+# The kernel libraries serve any Python. The first import compiles the operator layer. The file that
+# is left out takes half of the time, and its subject is the kind of norm and not the source.
 test-python-%: export TORCH_EXTENSIONS_DIR = $(ENVIRONMENTS)/python$*/extensions
 test-python-%: private RUN = PATH="$(ENVIRONMENTS)/python$*/bin:$(BIN):$$PATH"
 test-python-%: build $(ENVIRONMENTS)/python%/.ready
-	$(PARALLEL_PYTEST) --backend default tests/convert $(ARGS)
+	$(PARALLEL_PYTEST) --backend default tests/convert --ignore tests/convert/test_group_models.py \
+		$(ARGS)
 
 # The oldest torch that we claim. All else comes from the usual environment, even CUDA's libraries,
 # which this torch loads but the tests do not use.

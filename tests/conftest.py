@@ -1,3 +1,4 @@
+import gc
 import os
 import re
 import zlib
@@ -86,6 +87,13 @@ def pytest_runtest_makereport():
 @pytest.hookimpl(wrapper=True, tryfirst=True)
 def pytest_make_collect_report():
     return fail_if_not_installed((yield))
+
+
+@pytest.fixture(autouse=True, scope="module")
+def imports_set_aside():
+    """Many tests call gc.collect(), which would take a second to visit all that is imported."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)
