@@ -18,6 +18,40 @@ class Backward {
   using S = Simd<A>;
   using Value = typename S::Value;
 
+  struct Terms {
+    Value g, xhat;
+  };
+
+  // The loops get their Terms from one of two sources, by a row's offset and a place in that row.
+  // This one reads what find_terms has left.
+  struct Found {
+    const A *g, *xhat;
+    int64_t pitch;
+
+    template <class At, class Count>
+    DN_INLINE Terms operator()(int64_t row, At at, Count) const {
+      return {S::load(g + row + at.column), S::load(xhat + row + at.column)};
+    }
+    DN_INLINE void prefetch_next_tile(int64_t) const {}
+  };
+
+  // With nothing to widen and no activation, reading the tensors twice is quicker than a copy, by
+  // up to a quarter. The bits are the same.
+  struct Direct {
+    const T *dy, *x;
+    int64_t pitch, ahead;
+    Coefficients<A> k;
+
+    template <class At, class Count>
+    DN_INLINE Terms operator()(int64_t row, At at, Count count) const {
+      const int64_t i = row + at.column;
+      return {S::load(dy + i, count), k.normalize(S::load(x + i, count), at)};
+    }
+    DN_INLINE void prefetch_next_tile(int64_t i) const {
+      prefetch(dy, i + ahead), prefetch(x, i + ahead);
+    }
+  };
+
  public:
   Backward(const Tiling& tiling, const NormBackward& args, const Gradients& gradients,
            bool streaming, Arena& arena)
@@ -48,15 +82,25 @@ class Backward {
     tiling_.for_each_tile(job, [&](const Tile& tile, int64_t ahead) {
       k_.load_moments(args_, tile);
       k_.spread_moments(tiling_, tile, args_.eps);
+      if constexpr (std::is_same_v<T, A>) {
+        if (args_.activation == kIdentity && args_.input && !args_.grad_residual) {
+          return finish(tile, Direct{static_cast<const T*>(args_.grad_output) + tile.start,
+                                     static_cast<const T*>(args_.input) + tile.start, tiling_.width,
+                                     ahead, k_});
+        }
+      }
       Activations::visit(args_.activation, [&](auto act) {
         // Activations that differ only in their formula, or in where their gate opens, share a
         // loop.
         using Gate = std::conditional_t<act.kGated && !act.kLeaks, Relu, decltype(act)>;
         find_terms<std::conditional_t<kIsStaged<Gate>, Costly, Gate>>(tile, ahead);
       });
-      if (args_.grad_residual) write_grad_residual(tile);
-      if (args_.needs_sums()) sum(tile);
-      if (args_.grad_input) write_grad_input(tile);
+      const Found found{g_, xhat_, pitch_};
+      if (args_.grad_residual) {
+        write(args_.grad_residual, tile, found,
+              [](Terms terms, auto) DN_LAMBDA { return terms.g; });
+      }
+      finish(tile, found);
     });
     for (int parameter = 0; parameter < kParameters; ++parameter) {
       if (!gradients_[parameter].is_wanted()) continue;
@@ -109,17 +153,26 @@ class Backward {
     }
   }
 
+  template <class Source>
+  void finish(const Tile& tile, const Source& source) const {
+    if (args_.needs_sums()) sum(tile, source);
+    if (args_.grad_input) write_grad_input(tile, source);
+  }
+
   // Adds to the job's sums, and finds the two means that dx needs.
-  DN_NOINLINE void sum(const Tile& tile) const {
+  template <class Source>
+  DN_NOINLINE void sum(const Tile& tile, const Source source) const {
     const Loops<A, kWalk> loops(tiling_, tile);
-    const int64_t pitch = pitch_, end = kWalk == Walk::kRows ? tiling_.rows * pitch : pitch;
-    const A *const g = g_, *const xhat = xhat_, *const weight = k_.weight;
+    const int64_t pitch = source.pitch, end = kWalk == Walk::kRows ? tiling_.rows * pitch : pitch;
+    const A* const weight = k_.weight;
     A *const bias_sums = job_sums_[kBias], *const weight_sums = job_sums_[kWeight];
     // Of g and of g * xhat, down the rows.
-    const auto sum_rows = [&](auto at, auto) DN_LAMBDA {
-      Value sum_g = S::load(g + at.column), sum_g_xhat = sum_g * S::load(xhat + at.column);
-      for (int64_t n = at.column + pitch; n < at.column + end; n += pitch) {
-        sum_g += S::load(g + n), sum_g_xhat = S::fma(S::load(g + n), S::load(xhat + n), sum_g_xhat);
+    const auto sum_rows = [&](auto at, auto count) DN_LAMBDA {
+      const Terms first = source(0, at, count);
+      Value sum_g = first.g, sum_g_xhat = first.g * first.xhat;
+      for (int64_t row = pitch; row < end; row += pitch) {
+        const Terms terms = source(row, at, count);
+        sum_g += terms.g, sum_g_xhat = S::fma(terms.g, terms.xhat, sum_g_xhat);
       }
       return TwoSums<A>{sum_g, sum_g_xhat};
     };
@@ -142,39 +195,36 @@ class Backward {
       loops.spread(sums[n], -1.0 / (tiling_.rows * tiling_.span), means_[n]);
   }
 
-  void write_grad_residual(const Tile& tile) const {
-    const A* const g = g_;
-    write(args_.grad_residual, tile, [=](int64_t n, auto) DN_LAMBDA { return S::load(g + n); });
-  }
-
-  void write_grad_input(const Tile& tile) const {
-    const A *const g = g_, *const xhat = xhat_, *const weight = k_.weight,
-                   *const invstd = k_.invstd;
+  template <class Source>
+  void write_grad_input(const Tile& tile, const Source& source) const {
+    const A *const weight = k_.weight, *const invstd = k_.invstd;
     const A *const mean_g = means_[0], *const mean_g_xhat = means_[1];
     if (args_.frozen) {
-      return write(args_.grad_input, tile, [=](int64_t n, auto at) DN_LAMBDA {
-        return S::load(g + n) * (at.of_channel(weight) * at.of_group(invstd));
+      return write(args_.grad_input, tile, source, [=](Terms terms, auto at) DN_LAMBDA {
+        return terms.g * (at.of_channel(weight) * at.of_group(invstd));
       });
     }
-    write(args_.grad_input, tile, [=](int64_t n, auto at) DN_LAMBDA {
-      const Value rest = S::fma(S::load(g + n), at.of_channel(weight), at.of_group(mean_g));
-      return S::fma(S::load(xhat + n), at.of_group(mean_g_xhat), rest) * at.of_group(invstd);
+    write(args_.grad_input, tile, source, [=](Terms terms, auto at) DN_LAMBDA {
+      const Value rest = S::fma(terms.g, at.of_channel(weight), at.of_group(mean_g));
+      return S::fma(terms.xhat, at.of_group(mean_g_xhat), rest) * at.of_group(invstd);
     });
   }
 
-  // Fills the tile of `tensor` with result(index in `g_`, place).
-  template <class Result>
-  DN_NOINLINE void write(void* tensor, const Tile& tile, const Result result) const {
+  // Fills the tile of `tensor` with result(terms, place).
+  template <class Source, class Result>
+  DN_NOINLINE void write(void* tensor, const Tile& tile, const Source source,
+                         const Result result) const {
     const Loops<A, kWalk> loops(tiling_, tile);
     const bool may_stream = streaming_ && tensor != args_.grad_output &&
                             reinterpret_cast<uintptr_t>(tensor) % 64 == 0 &&
                             loops.are_vectors_aligned();
     for (int64_t row = 0; row < tiling_.rows; ++row) {
-      const int64_t start = tile.start + row * tiling_.width, first = row * pitch_;
+      const int64_t start = tile.start + row * tiling_.width, first = row * source.pitch;
       T* const to = static_cast<T*>(tensor) + start;
       const bool streaming = may_stream && start % kMaxLanes == 0;
       loops.for_each([&](auto at, auto count) DN_LAMBDA {
-        S::store(to + at.column, result(first + at.column, at), count, streaming);
+        source.prefetch_next_tile(first + at.column);
+        S::store(to + at.column, result(source(first, at, count), at), count, streaming);
       });
     }
   }
