@@ -38,9 +38,8 @@ class Row(NamedTuple):
     spellings: tuple[Spelling, ...]
     # For one that is not gated: stock's in-place form, if its backward needs only its result.
     from_result: Callable[[Tensor], Tensor] | None
-    keeps_strides: (
-        bool  # Stock makes its result with `empty_like`, unlike most pointwise operators.
-    )
+    # Stock makes its result with `empty_like`, unlike most pointwise operators.
+    keeps_strides: bool
 
 
 class Recognized(NamedTuple):

@@ -54,7 +54,7 @@ class Norm:
         residual = carriers.plain(residual) if self.carriers else residual
         if not _fits_as_residual(residual, x) or (not owns and self.changes(residual)):
             return False
-        if comes_first and 0 in residual.stride():
+        if comes_first and 0 in residual.stride():  # Compiled code could not tell the sum's layout.
             return False
         if self.residual is not None:
             residual, owns = self.residual + residual, True
