@@ -140,6 +140,11 @@ void clear_tripwire(Storage& storage) {
   if constexpr (kTakesTripwire<Storage>) storage.clear_materializer();
 }
 
+// What owns the storage's memory. Asking for it this way trips no wire.
+inline c10::DataPtr& owner_of_memory(c10::StorageImpl& storage) {
+  return storage._mutable_data_ptr_no_checks();
+}
+
 inline c10::StorageImpl* storage_of(const Tensor& tensor) {
   return tensor.unsafeGetTensorImpl()->unsafe_storage().unsafeGetStorageImpl();
 }

@@ -253,6 +253,35 @@ def test_a_bias_may_change_or_be_resharded(change):
     check(CHEAP["norm of a convolution of a sum"], between=between)
 
 
+@pytest.mark.parametrize("refill", ["in the block", "after the block", "during backward"])
+@pytest.mark.parametrize("size", [0, 2], ids=["freed", "grown"])
+def test_the_storage_of_a_saved_operand_may_be_resized_and_refilled(size, refill):
+    x, gradients = torch.randn(64, 512, requires_grad=True), []
+    for block in (contextlib.nullcontext, dn.recompute):
+        with counting_rebuilds() as rebuilds:
+            with block():
+                h = x.cumsum(0)
+                loss = (middle := F.gelu(h)).sin().sum()
+                values, storage = h.detach().clone(), h.untyped_storage()
+
+                def restore(*_, h=h, values=values, storage=storage):
+                    storage.resize_(values.nbytes)
+                    h.data.copy_(values)
+
+                if refill == "during backward":
+                    middle.register_hook(restore)
+                del middle
+                storage.resize_(size * h.nbytes)
+                torch.full_like(values, 7)  # This may get the memory that was freed.
+                if refill == "in the block":
+                    restore()
+            if refill == "after the block":
+                restore()
+            gradients += torch.autograd.grad(loss, x)
+    assert rebuilds
+    same_bits(*gradients)
+
+
 def test_a_rebuild_uses_the_weights_that_forward_did():
     def between(m, x):
         m.wide.weight.data.mul_(2)

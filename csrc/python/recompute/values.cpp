@@ -73,16 +73,45 @@ void Values::set_wire() {
   {
     const std::lock_guard lock(mutex_);
     if (!is_guarded_ || is_wired_ || readers_) return;
-    if ((is_wired_ = torch_private::set_tripwire(*address_, tripped))) return;
+    if ((is_wired_ = torch_private::set_tripwire(*address_, tripped))) return take_custody();
   }
   end();
 }
 
 void Values::clear_wire() {
-  if (std::exchange(is_wired_, false) && !is_freed()) torch_private::clear_tripwire(*address_);
+  if (!std::exchange(is_wired_, false) || is_freed()) return;
+  give_up_custody();
+  torch_private::clear_tripwire(*address_);
+}
+
+void Values::take_custody() {
+  const auto needs_it = [](const Hold* hold) { return hold->is_private_ && !hold->is_copy_; };
+  if (!is_wired_ || custodian_ || is_freed() || was_resized()) return;
+  if (std::none_of(holds_.begin(), holds_.end(), needs_it)) return;
+  c10::DataPtr& owner = torch_private::owner_of_memory(*address_);
+  custodian_ = new Custodian{std::move(owner), weak_from_this()};
+  owner = {custodian_->memory.get(), custodian_, on_released, custodian_->memory.device()};
+}
+
+void Values::give_up_custody() {
+  c10::DataPtr& owner = torch_private::owner_of_memory(*address_);
+  Custodian* const ours = std::exchange(custodian_, nullptr);
+  if (!ours || owner.get_context() != ours) return;
+  const std::unique_ptr<Custodian> custodian(static_cast<Custodian*>(owner.release_context()));
+  owner = std::move(custodian->memory);
+}
+
+// If the storage lives on, it is being resized. Its old memory then serves as the holds' copy.
+void Values::on_released(void* context) {
+  const std::unique_ptr<Custodian> custodian(static_cast<Custodian*>(context));
+  const std::shared_ptr<Values> values = custodian->values.lock();
+  if (!values || values->is_freed()) return;
+  const c10::Storage copy({}, values->size_, std::move(custodian->memory));
+  values->end(copy);
 }
 
 void Values::stop_guarding() {
+  const c10::Storage storage = strong();  // No other thread may free it while its owner changes.
   const std::lock_guard lock(mutex_);
   if (!std::exchange(is_guarded_, false)) return;
   clear_wire();
@@ -101,12 +130,11 @@ void Values::end_reading() {
   if (!is_freed()) set_wire();
 }
 
-void Values::end() {
+void Values::end(c10::Storage copy) {
   const c10::Storage storage = strong();
   const std::lock_guard lock(mutex_);
   if (has_ended_.exchange(true)) return;
   // The wire stays on meanwhile, so that a second writer waits for the copy too.
-  c10::Storage copy;
   for (Hold* hold : holds_) hold->rescue(storage, copy);
   stop_guarding();
 }
@@ -126,6 +154,7 @@ Hold::Hold(std::shared_ptr<Values> values, Kind kind, const Tensor& saved)
   if (kind.is_strong || values_->has_ended_) storage_ = storage;
   if (is_private_ && values_->has_ended_) failure_ = "another thread wrote to it";
   values_->holds_.insert(this);
+  if (is_private_) values_->take_custody();
 }
 
 Hold::~Hold() {
@@ -139,7 +168,7 @@ void Hold::rescue(const c10::Storage& storage, c10::Storage& copy) {
   storage_ = storage;
   if (!is_private_) return;
   try {
-    TORCH_CHECK(!values_->was_resized(), "its storage was resized");
+    TORCH_CHECK(copy || !values_->was_resized(), "its storage was resized");
     if (!copy) copy = copy_of(storage, 0, values_->size_);
     storage_ = copy, is_copy_ = true;
   } catch (const c10::Error& error) {  // Torch would swallow it here, so backward raises it.

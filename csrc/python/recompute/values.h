@@ -35,7 +35,8 @@ class Values : public std::enable_shared_from_this<Values> {
   // From now on, any request for a pointer that can write to the storage ends these values.
   void guard();
   // The storage is about to be written, or to become reachable by code that we cannot watch.
-  void end();
+  // Give a `copy` of the values if there is one already.
+  void end(c10::Storage copy = {});
   // Takes the tripwire off for good, and takes the values to last.
   void stop_guarding();
 
@@ -55,6 +56,16 @@ class Values : public std::enable_shared_from_this<Values> {
   void set_wire();
   void clear_wire();
 
+  // `UntypedStorage.resize_` frees the memory without tripping the wire. So while the wire is set
+  // and a rebuild depends on that memory, a Custodian owns it in the storage's stead.
+  struct Custodian {
+    c10::DataPtr memory;
+    std::weak_ptr<Values> values;
+  };
+  void take_custody();
+  void give_up_custody();
+  static void on_released(void* custodian);
+
   const torch_private::WeakStorage storage_;
   c10::StorageImpl* const address_;  // The weak pointer keeps it from being reused.
   const void* const memory_;
@@ -63,6 +74,7 @@ class Values : public std::enable_shared_from_this<Values> {
   std::atomic<bool> has_ended_ = false;
   bool is_guarded_ = false, is_wired_ = false;
   int readers_ = 0;
+  Custodian* custodian_ = nullptr;  // The storage owns it.
   mutable std::recursive_mutex mutex_;
   std::unordered_set<Hold*> holds_;
 };
