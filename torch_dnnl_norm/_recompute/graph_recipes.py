@@ -1,7 +1,6 @@
 """The ways in which a compiled backward pass can get a forward value that was not stored."""
 
 import abc
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -13,9 +12,10 @@ from .._core import torch_private
 from .._core.stock_operators import aten as table
 from .._kinds import NORM_KINDS
 from .._norm import ops
-from . import backend_flags, compact, policy
+from . import compact
 from . import graph_nodes as nodes
 from .graph_nodes import aten, insert, run_in_backward
+from .products import is_worth_rebuilding
 
 # Gives the node that backward reads in place of a forward node.
 Twin = Callable[[Node], Node]
@@ -154,9 +154,8 @@ def _is_cheap_product(call: Node) -> bool:
         [nodes.hint(size) for size in each.meta["val"].shape] for each in (*factors, call)
     )
     is_transposed = nodes.arguments(call).get("transposed", False)
-    work = table.multiply_adds(overload, input, weight, output, is_transposed)
-    is_cheap = policy.is_cheap_convolution(math.prod(input), math.prod(output), work)
-    return is_cheap and backend_flags.is_repeatable(overload, call.meta["val"].device)
+    device = call.meta["val"].device
+    return is_worth_rebuilding(overload, input, weight, output, is_transposed, device)
 
 
 def _has_unknown_size(node: Node) -> bool:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Sequence
 
 import torch
@@ -16,6 +15,7 @@ from . import backend_flags, packed, policy, slots
 from .kept import Kept, Reader
 from .offers import Grace, Known, Offer, Operand
 from .operators import Facts, describe
+from .products import is_worth_rebuilding
 from .signs import Signs
 from .slots import Delegated, Hooks, Shared, Slot, Stored, Substituted, Watched
 
@@ -221,6 +221,4 @@ def _is_cheap_product(call: watcher.Offered[Facts], result: watcher.View) -> boo
     overload, names = call.facts.overload, call.facts.arguments
     input, weight = (call.argument(names[place]).shape for place in aten.factors_of(overload))
     is_transposed = call.argument("transposed")
-    work = aten.multiply_adds(overload, input, weight, result.shape, is_transposed)
-    is_cheap = policy.is_cheap_convolution(math.prod(input), math.prod(result.shape), work)
-    return is_cheap and backend_flags.is_repeatable(overload, result.device)
+    return is_worth_rebuilding(overload, input, weight, result.shape, is_transposed, result.device)
