@@ -29,6 +29,7 @@ from ..._group_norm.arguments import Groups, groups_of, groups_of_call
 from ..._group_norm.modules import FusedGroups
 from ..._kinds import BATCH_NORM, GROUP_NORM, INSTANCE_NORM, LRN, STOCK_LAYERS, NormKind
 from ..._lrn import ops as lrn_ops
+from ..._norm.layout import is_channels_last
 from ..._sync import SyncBatchNorm
 from . import pending
 from .pending import Norm
@@ -200,8 +201,7 @@ def _written_out(
 
 
 def _is_dense(x: Tensor) -> bool:
-    last = {4: torch.channels_last, 5: torch.channels_last_3d}.get(x.dim())
-    return x.is_contiguous() or (last is not None and x.is_contiguous(memory_format=last))
+    return x.is_contiguous() or is_channels_last(x)
 
 
 def _lrn(layer: nn.Module | None, x: Tensor, owns: bool, size: int, *scalars: float) -> Norm | None:
