@@ -149,7 +149,7 @@ class Executor:
             return norm
         if not has_torch_function_unary(None):
             return kind.start(layer, x, owns, *rest)
-        with torch_private.without_function_modes():  # Such as recompute's, which is slow.
+        with torch_private.without_function_modes():  # The default device's mode is slow.
             return kind.start(layer, x, owns, *rest)
 
     def finish(
